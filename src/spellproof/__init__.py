@@ -1,0 +1,1 @@
+"""An OpenAI-compatible inference service on GPUs that nobody trusts."""

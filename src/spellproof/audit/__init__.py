@@ -1,0 +1,1 @@
+"""Decides whether a transcript is the work of the pinned model."""

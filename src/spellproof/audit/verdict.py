@@ -1,0 +1,34 @@
+"""What the validator concludes about a transcript. The gateway reads these, so no torch here."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+
+class Outcome(StrEnum):
+    PASS = "pass"
+    SOFT_MISS = "soft_miss"  # a failure that proves no dishonesty
+    SUSPECT = "suspect"  # a check failed: evidence, not a conviction
+    VOID = "void"  # the validator's own fault
+
+
+class Check(StrEnum):
+    FINGERPRINT = "fingerprint"
+    SAMPLER = "sampler"
+    STOPPING = "stopping"
+
+
+class Finding(Struct, frozen=True, kw_only=True):
+    check: Check
+    message: str  # in plain words, with no text from the prompt or the reply
+    positions: tuple[int, ...] = ()  # indexes into the transcript's tokens, the worst first
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    outcome: Outcome
+    tokens: int = 0  # how many gave evidence
+    ratio: float | None = None  # the miner's distance from the reference, in noise floors
+    findings: tuple[Finding, ...] = ()
+    note: str = ""  # why it is void, or why a flag was set aside
+    # Equal for transcripts that are repeats of one prompt, which count once towards a strike.
+    prompt_key: str = ""

@@ -1,0 +1,1 @@
+"""What every program needs from its machine: settings, keys, model files, ports and logs."""

@@ -1,0 +1,71 @@
+"""The shell that every command runs in: one way to fail, and one way to stop."""
+
+import asyncio
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+import uvloop
+
+from spellproof.host.logs import printable
+from spellproof.protocol.faults import SetupError
+
+# Set for a child process, to the id of the parent that it must not outlive.
+PARENT_VARIABLE = "SPELLPROOF_PARENT_PID"
+
+ConfigOption = Annotated[
+    Path | None, typer.Option("--config", envvar="SPELLPROOF_CONFIG", help="A TOML settings file.")
+]
+
+_T = TypeVar("_T")
+
+
+def command_line(description: str) -> typer.Typer:
+    return typer.Typer(
+        help=description,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+
+def run_command_line(app: typer.Typer) -> None:
+    if parent := os.environ.pop(PARENT_VARIABLE, None):
+        threading.Thread(target=_stop_when_orphaned, args=[int(parent)], daemon=True).start()
+    try:
+        app()
+    except SetupError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)
+
+
+def run_daemon(daemon: Callable[[asyncio.Event], Awaitable[_T]]) -> _T:
+    """Run `daemon` with an event that SIGTERM or Ctrl-C sets, upon which it drains and returns.
+    A second signal ends the process at once."""
+
+    async def main() -> _T:
+        stopping = asyncio.Event()
+
+        def on_signal(number: int) -> None:
+            if stopping.is_set():
+                os._exit(128 + number)
+            stopping.set()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+        return await daemon(stopping)
+
+    return uvloop.run(main())
+
+
+def _stop_when_orphaned(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,34 @@
+"""Loads a checkpoint into torch: from safetensors only, and never with remote code."""
+
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, PreTrainedModel
+
+from spellproof.protocol.faults import SetupError
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load_model(folder: Path, dtype: torch.dtype, device: torch.device) -> PreTrainedModel:
+    transformers.logging.disable_progress_bar()
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise SetupError(f"cannot load the model in {folder}: {error}") from None
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them with random numbers, different in every process.
+        raise SetupError(f"the weights in {folder} lack {len(missing)} tensors: {missing[0]}, ...")
+    return cast(PreTrainedModel, model.to(device).eval().requires_grad_(False))

@@ -1,0 +1,1 @@
+"""The daemon that runs the model, and its engines."""

@@ -1,0 +1,1 @@
+"""What miners and validators must agree on. Nothing here does I/O."""

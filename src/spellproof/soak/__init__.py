@@ -1,0 +1,1 @@
+"""Load, faults and cheating miners, to try a network before callers do."""

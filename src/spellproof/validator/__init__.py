@@ -1,0 +1,1 @@
+"""The gateway that serves callers, and the workers that judge and pay miners."""

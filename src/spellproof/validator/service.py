@@ -1,0 +1,62 @@
+"""What the HTTP layer asks of the network behind it."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from spellproof.protocol.job import Token
+from spellproof.protocol.sampling import Sampling
+from spellproof.protocol.transcript import Finish
+
+
+class Choice(NamedTuple):
+    prompt_ids: list[int]
+    sampling: Sampling  # normalised, and within the context length
+
+
+@dataclass(frozen=True)
+class Order:
+    id: str  # the `id` of the reply, by which the caller can ask for its receipt
+    key: int
+    choices: Sequence[Choice]
+    prompt_tokens: int  # as billed: a prompt that several choices share counts once
+    audit_first: bool = False  # hold each token back until an audit has passed it
+
+
+class Delivery(NamedTuple):
+    """The next tokens of one choice. Each has passed the spelling check."""
+
+    choice: int
+    tokens: list[Token]
+    finish: Finish | None  # "stop" if the last token is a stop id
+
+
+class Reply(Protocol):
+    def __aiter__(self) -> AsyncIterator[Delivery]:
+        """Ends when every choice has finished or was stopped. A miner's failure does not show
+        here unless no other can continue, which raises `ValidatorFault`."""
+
+    def stop(self, choice: int, tokens: int) -> None:
+        """A stop string ended `choice` at its `tokens`-th token: cancel the miner, and bill that
+        many. Call it before asking for the next delivery."""
+
+
+class Service(Protocol):
+    @property
+    def ready_miners(self) -> int:
+        """How many could take a request. None while the validator drains or cannot record."""
+
+    async def authenticate(self, secret: str) -> int:
+        """The id of the API key. Raises `CallerError` if it is unknown, revoked or expired."""
+
+    def serve(self, order: Order) -> AbstractAsyncContextManager[Reply]:
+        """Entering reserves a slot for each choice, after a short queue at most, or raises
+        `CallerError` (429) or `ValidatorFault` (503).
+
+        Leaving, for any reason, cancels what still runs and commits usage and evidence. It raises
+        `ValidatorFault` if that fails, so the last event of a reply is sent only afterwards.
+        """
+
+    async def receipt(self, key: int, reply_id: str) -> dict[str, Any]:
+        """The receipts and verdicts of the key's own reply. Raises `CallerError` (404) if none."""
