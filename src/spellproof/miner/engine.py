@@ -8,7 +8,7 @@ from spellproof.protocol.messages import Grant
 
 
 class EngineError(Exception):
-    """The runtime could not finish a job."""
+    """The runtime could not finish a job. The message goes to the validator."""
 
 
 class Engine(Protocol):
@@ -19,7 +19,8 @@ class Engine(Protocol):
     def generate(self, job: Job) -> AsyncGenerator[Token, None]:
         """The job's tokens, through a stop id or until its room is used.
 
-        Closing the generator, or cancelling the task that waits on it, cancels the job.
+        Closing the generator, or cancelling the task that waits on it, cancels the job. While
+        shares change, an engine can get more jobs than it has slots; those wait their turn.
         """
 
     async def close(self) -> None: ...

@@ -1,0 +1,3 @@
+from spellproof.miner.cli import main
+
+main()

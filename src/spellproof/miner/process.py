@@ -1,0 +1,112 @@
+"""A miner as a process: its files, ports and signals."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from spellproof.host.checkpoint import Checkpoint, read_release
+from spellproof.host.files import load_identity
+from spellproof.host.listener import bind, serve
+from spellproof.host.logs import start_logging
+from spellproof.host.program import run_daemon
+from spellproof.host.registry import FileRegistry
+from spellproof.host.settings import DEFAULT_MODEL
+from spellproof.miner.daemon import Miner
+from spellproof.miner.engine import Engine
+from spellproof.miner.settings import MinerSettings
+from spellproof.miner.status import Status, write_status
+from spellproof.protocol.faults import SetupError
+from spellproof.protocol.release import Release
+
+log = logging.getLogger(__name__)
+
+# However fast reports come, the status file is written no more often than this.
+STATUS_SECONDS = 1.0
+
+EngineMaker = Callable[[Checkpoint, Release, MinerSettings], Engine]
+
+
+def run_miner(settings: MinerSettings, make_engine: EngineMaker, *, weights: bool = True) -> None:
+    """Serve until a signal, then drain. What can fail quickly is tried before the model loads."""
+    start_logging("miner", settings.log_format)
+    identity = load_identity(settings.state)
+    registry = FileRegistry(settings.registry_file)
+    if not registry.path.exists():
+        raise SetupError(
+            f"there is no registry at {registry.path}. Put the [[validators]] entry of each "
+            f"validator to serve there, or name another file with --registry"
+        )
+    registry.read()
+    listener = bind(settings.host, settings.port)
+    scrapes = bind(settings.metrics_host, settings.metrics_port) if settings.metrics_port else None
+    checkpoint, release = _find_model(settings, weights)
+    log.info("loading %s", checkpoint.name, extra={"release": release.id})
+    engine = make_engine(checkpoint, release, settings)
+    miner = Miner(engine, identity=identity, release=release, registry=registry, listener=listener)
+    run_daemon(partial(_serve, miner, scrapes, settings))
+
+
+def _find_model(settings: MinerSettings, weights: bool) -> tuple[Checkpoint, Release]:
+    if settings.release is None:
+        checkpoint = Checkpoint.fetch(settings.model or DEFAULT_MODEL, weights=weights)
+        return checkpoint, checkpoint.release(settings.dtype)
+    release = read_release(settings.release)
+    if settings.dtype not in (None, release.dtype):
+        raise SetupError(f"dtype is {settings.dtype}, and the release pins {release.dtype}")
+    return Checkpoint.of(release, settings.model, weights=weights), release
+
+
+async def _serve(
+    miner: Miner, scrapes: socket.socket | None, settings: MinerSettings, stopping: asyncio.Event
+) -> None:
+    async with contextlib.AsyncExitStack() as exits:
+        await exits.enter_async_context(miner)
+        if scrapes:
+            await exits.enter_async_context(serve(miner.metrics.app(), scrapes))
+        publisher = asyncio.create_task(_publish(miner, settings.state))
+        capacity = miner.engine.capacity
+        facts = {"slots": capacity.slots, "context_length": capacity.context_length}
+        log.info("serving at %s", miner.url, extra={"address": miner.identity.address} | facts)
+        await stopping.wait()
+        log.info("draining; a second signal stops at once")
+        await miner.drain(settings.drain_seconds)
+        publisher.cancel()
+    _write(settings.state, _status(miner, "stopped"))
+    log.info("stopped")
+
+
+async def _publish(miner: Miner, state: Path) -> None:
+    written = None
+    while True:
+        status = _status(miner, "draining" if miner.draining else "serving")
+        if status != written:
+            await asyncio.to_thread(_write, state, written := status)
+        await asyncio.sleep(STATUS_SECONDS)
+
+
+def _write(state: Path, status: Status) -> None:
+    try:
+        write_status(state, status)
+    except SetupError as error:  # a full disk is no reason to stop earning
+        log.error("the status is out of date: %s", error)
+
+
+def _status(miner: Miner, state: Literal["serving", "draining", "stopped"]) -> Status:
+    process = psutil.Process()
+    return Status(
+        state=state,
+        pid=process.pid,
+        started_at=process.create_time(),
+        address=miner.identity.address,
+        url=miner.url,
+        model=miner.release.repository,
+        release=miner.release.id,
+        validators=miner.views(),
+    )

@@ -1,0 +1,3 @@
+from spellproof.soak.cli import main
+
+main()
