@@ -1,0 +1,172 @@
+"""The built-in engine: any decoder that transformers loads, batched continuously on one thread."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from spellproof.host.checkpoint import Checkpoint
+from spellproof.host.weights import best_device, load_model
+from spellproof.miner.engine import EngineError
+from spellproof.miner.runtime import fused, packed
+from spellproof.miner.runtime.attest import attest
+from spellproof.miner.runtime.paged import PagedRunner
+from spellproof.miner.runtime.runner import Runner, Sequence
+from spellproof.miner.runtime.scheduler import Outcome, Scheduler
+from spellproof.miner.runtime.stock import StockRunner
+from spellproof.miner.settings import MinerSettings
+from spellproof.protocol.draw import draw
+from spellproof.protocol.job import Job, Token
+from spellproof.protocol.messages import Grant
+from spellproof.protocol.release import Release
+from spellproof.protocol.vocabulary import Vocabulary
+
+log = logging.getLogger(__name__)
+
+# Prompt tokens in one step: enough to keep the matrix units busy, and no more, since every stream
+# that is decoding waits for them.
+PREFILL_TOKENS = {"cpu": 256, "cuda": 2048}
+
+
+class TorchEngine:
+    """Takes `model` over: it may be rewired, and later changes to its weights may go unseen."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        release: Release,
+        vocabulary: Vocabulary,
+        *,
+        slots: int = 16,
+        context_length: int | None = None,
+        cache_bytes: int | None = None,
+    ) -> None:
+        wanted = min(context_length or release.context_length, release.context_length)
+        with torch.no_grad():
+            self.runner = _runner_for(model, slots, wanted, cache_bytes)
+        self.capacity = Grant(slots, self.runner.context_length)
+        if self.capacity.context_length < wanted:
+            log.warning("offering a context of %d, not %d", self.capacity.context_length, wanted)
+        self._release = release
+        self._spellings = vocabulary.spellings
+        self._scheduler = Scheduler(
+            self.runner,
+            self._sample,
+            slots=slots,
+            prefill=PREFILL_TOKENS[model.device.type],
+        )
+        self._worker = ThreadPoolExecutor(1, "engine")
+        self._outcomes: dict[Sequence, asyncio.Queue[Outcome]] = {}
+        self._stepping: asyncio.Task[None] | None = None
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint, release: Release, settings: MinerSettings) -> Self:
+        model = load_for_serving(checkpoint, release)
+        return cls.configured(model, release, checkpoint.vocabulary(release), settings)
+
+    @classmethod
+    def configured(
+        cls,
+        model: PreTrainedModel,
+        release: Release,
+        vocabulary: Vocabulary,
+        settings: MinerSettings,
+    ) -> Self:
+        if settings.threads:
+            torch.set_num_threads(settings.threads)
+        return cls(
+            model,
+            release,
+            vocabulary,
+            slots=settings.slots,
+            context_length=settings.context_length,
+            cache_bytes=max(1, int(settings.cache_gb * 1e9)) if settings.cache_gb else None,
+        )
+
+    async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
+        if job.span > self.capacity.context_length:  # it could never fit in the cache
+            raise EngineError(f"the job needs more than {self.capacity.context_length} tokens")
+        sequence = Sequence(job, job.stop_ids(self._release))
+        outcomes = self._outcomes[sequence] = asyncio.Queue()
+        self._scheduler.waiting.append(sequence)
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_until_idle())
+        try:
+            final = False
+            while not final:
+                _, result, final = await outcomes.get()
+                if isinstance(result, EngineError):
+                    raise result
+                yield result
+        finally:
+            sequence.cancelled = True
+            del self._outcomes[sequence]
+
+    async def close(self) -> None:
+        self._fail_all("the engine was closed")
+        if self._stepping and not self._stepping.done():
+            await self._stepping
+        self._worker.shutdown()
+
+    def choose(self, logits: Tensor, sequence: Sequence) -> Tensor:
+        """The sequence's next token [1], from `logits` [1, vocab]."""
+        return draw(logits, sequence.job.sampling, sequence.ids, len(sequence.job.prompt_ids))
+
+    def _sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Token]:
+        logits = logits.float()
+        drawn = torch.cat([*map(self.choose, logits.split(1), sequences)])
+        return attest(logits, drawn, self._spellings)
+
+    async def _step_until_idle(self) -> None:
+        loop, scheduler = asyncio.get_running_loop(), self._scheduler
+        step = torch.inference_mode()(scheduler.step)
+        try:
+            while scheduler.waiting or scheduler.running:
+                for outcome in await loop.run_in_executor(self._worker, step):
+                    if outcomes := self._outcomes.get(outcome.sequence):
+                        outcomes.put_nowait(outcome)
+        except Exception:  # no stream may be left waiting for ever
+            log.exception("the scheduler failed")
+            self._fail_all("the engine's scheduler failed")
+
+    def _fail_all(self, reason: str) -> None:
+        for sequence, outcomes in self._outcomes.items():
+            sequence.cancelled = True
+            outcomes.put_nowait(Outcome(sequence, EngineError(reason), True))
+
+
+def load_for_serving(checkpoint: Checkpoint, release: Release) -> PreTrainedModel:
+    """The release's weights, computed in its precision where that is fast, or else in float32."""
+    device, dtype = best_device(), getattr(torch, release.dtype)
+    model = load_model(checkpoint.folder, dtype, device)
+    if device.type == "cuda":
+        fast = dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = dtype == torch.bfloat16 and fused.has_fast_bfloat16()
+    return model if fast else model.float()
+
+
+def _runner_for(
+    model: PreTrainedModel, slots: int, context_length: int, cache_bytes: int | None
+) -> Runner:
+    kind = model.config.model_type
+    rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Past this length all positions rotate differently, earlier ones too. An audit's one pass
+        # would then disagree with any honest decoding.
+        context_length = min(context_length, rope["original_max_position_embeddings"])
+    if kind not in fused.MODEL_TYPES | packed.MODEL_TYPES:
+        log.info("%s models run one sequence at a time, without batching", kind)
+        return StockRunner(model, context_length)
+    return PagedRunner(
+        fused.FusedDecoder(model) if kind in fused.MODEL_TYPES else packed.PackedDecoder(model),
+        model.device,
+        slots=slots,
+        context_length=context_length,
+        cache_bytes=cache_bytes,
+    )
