@@ -10,9 +10,7 @@ from spellproof.miner.settings import MinerSettings
 from spellproof.protocol.faults import SetupError
 
 if TYPE_CHECKING:
-    from spellproof.host.checkpoint import Checkpoint
-    from spellproof.miner.engine import Engine
-    from spellproof.protocol.release import Release
+    from spellproof.miner.process import EngineMaker
 
 app = command_line("Try a Spellproof network before callers do.")
 
@@ -27,6 +25,9 @@ def _commands() -> None:
 def miner(
     settings: MinerSettings,
     cheat: Annotated[str | None, typer.Option(metavar="NAME", help="Cheat in this way.")] = None,
+    substitute: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="What the cheat other-model runs.")
+    ] = None,
     scripted: Annotated[
         bool, typer.Option("--scripted", help="Make up tokens, with no model.")
     ] = False,
@@ -39,23 +40,29 @@ def miner(
 
     if scripted == (cheat is not None):
         raise SetupError("pass either --cheat NAME or --scripted")
-
-    def make_engine(checkpoint: "Checkpoint", release: "Release", _: MinerSettings) -> "Engine":
-        if cheat is not None:
-            from spellproof.soak.cheats import build
-
-            return build(cheat, checkpoint, release, settings)
-        from spellproof.soak.scripted import ScriptedEngine
-
-        return ScriptedEngine(
-            release,
-            checkpoint.vocabulary(release),
-            pace=pace,
-            slots=settings.slots,
-            context_length=settings.context_length,
-        )
-
+    make_engine = _scripted(pace) if cheat is None else _cheating(cheat, substitute)
     run_miner(settings, make_engine, weights=not scripted)
+
+
+def _scripted(pace: float) -> "EngineMaker":
+    from spellproof.soak.scripted import ScriptedEngine
+
+    return lambda checkpoint, release, settings: ScriptedEngine(
+        release,
+        checkpoint.vocabulary(release),
+        pace=pace,
+        slots=settings.slots,
+        context_length=settings.context_length,
+    )
+
+
+def _cheating(name: str, substitute: str | None) -> "EngineMaker":
+    from spellproof.soak.cheats import Rig, find
+
+    build = find(name).build
+    return lambda checkpoint, release, settings: build(
+        Rig.of(checkpoint, release, settings, substitute)
+    )
 
 
 def main() -> None:

@@ -63,7 +63,9 @@ class _Group:
         mixed = scaled_dot_product_attention(
             queries.flatten(2, 3), keys, values, self._masks[window], scale=scale
         )
-        return mixed.unflatten(2, (self.size, -1)).transpose(1, 2).reshape(-1, heads * head_dim)
+        return (
+            torch.unflatten(mixed, 2, (self.size, -1)).transpose(1, 2).reshape(-1, heads * head_dim)
+        )
 
     def _mask(self, window: int | None, sharing: int, dtype: torch.dtype) -> Tensor:
         """What to add to the scores. [chunks, 1, size * sharing, length]"""
