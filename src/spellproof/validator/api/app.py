@@ -1,0 +1,103 @@
+"""The routes."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from aiohttp import web
+
+from spellproof.protocol.faults import CallerError
+from spellproof.validator.api.body import read_body
+from spellproof.validator.api.errors import answer_errors
+from spellproof.validator.api.limits import MAX_BODY_BYTES
+from spellproof.validator.api.model import ServedModel
+from spellproof.validator.api.plan import Plan
+from spellproof.validator.api.reply import CHAT, COMPLETIONS, Endpoint, PlainWriter, StreamWriter
+from spellproof.validator.api.wire import Patience, Wire
+from spellproof.validator.service import Order, Service
+
+__all__ = ["Patience", "ServedModel", "make_app"]
+
+# A body of this size is tokenized in about a millisecond. Larger ones leave the event loop.
+_INLINE_BODY_BYTES = 2048
+# So that one huge prompt delays no other, while few enough are in memory at once.
+_PLANNING_THREADS = 4
+
+
+def make_app(
+    service: Service, model: ServedModel, patience: Patience | None = None
+) -> web.Application:
+    api = _Api(service, model, patience or Patience())
+    app = web.Application(middlewares=[answer_errors], client_max_size=MAX_BODY_BYTES)
+    app.router.add_post("/v1/chat/completions", partial(api.complete, CHAT))
+    app.router.add_post("/v1/completions", partial(api.complete, COMPLETIONS))
+    app.router.add_get("/v1/models", api.list_models)
+    app.router.add_get("/v1/models/{name:.+}", api.show_model)
+    app.router.add_get("/v1/receipts/{id:[0-9A-Za-z_-]{1,64}}", api.show_receipt)
+    app.router.add_get("/health", api.health)
+    app.on_cleanup.append(api.close)
+    return app
+
+
+class _Api:
+    def __init__(self, service: Service, model: ServedModel, patience: Patience) -> None:
+        self._service = service
+        self._model = model
+        self._patience = patience
+        self._planners = ThreadPoolExecutor(_PLANNING_THREADS, "planner")
+
+    async def complete(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
+        key = await self._authenticate(request)
+        plan = await self._plan(endpoint, await read_body(request))
+        options = plan.options
+        writer = (StreamWriter if options.stream else PlainWriter)(endpoint, plan, self._model)
+        order = Order(writer.id, key, plan.choices, plan.prompt_tokens, options.audit_first)
+        wire = Wire(request, writer.id, options, self._patience)
+        try:
+            async with self._service.serve(order) as reply:
+                wire.keep_alive()
+                async for delivery in reply:
+                    if data := writer.add(delivery, reply):
+                        await wire.send(data)
+            return await wire.end(writer.end())
+        except Exception as error:  # noqa: BLE001 (the wire knows if a status was already sent)
+            return await wire.fail(error)
+        finally:
+            wire.stop_keep_alive()
+
+    async def list_models(self, request: web.Request) -> web.Response:
+        await self._authenticate(request)
+        return web.json_response({"object": "list", "data": [self._model.describe()]})
+
+    async def show_model(self, request: web.Request) -> web.Response:
+        await self._authenticate(request)
+        self._model.check_name(request.match_info["name"])
+        return web.json_response(self._model.describe())
+
+    async def show_receipt(self, request: web.Request) -> web.Response:
+        key = await self._authenticate(request)
+        return web.json_response(await self._service.receipt(key, request.match_info["id"]))
+
+    async def health(self, _: web.Request) -> web.Response:
+        ready = self._service.ready_miners
+        body = {"status": "ok" if ready else "unavailable", "ready_miners": ready}
+        return web.json_response(body, status=200 if ready else 503)
+
+    async def close(self, _: web.Application) -> None:
+        self._planners.shutdown(wait=False, cancel_futures=True)
+
+    async def _authenticate(self, request: web.Request) -> int:
+        scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not secret.strip() or not secret.isprintable():
+            raise CallerError(
+                "Send your API key in the header 'Authorization: Bearer KEY'.",
+                status=401,
+                code="invalid_api_key",
+            )
+        return await self._service.authenticate(secret.strip())
+
+    async def _plan(self, endpoint: Endpoint, body: bytes) -> Plan:
+        if len(body) <= _INLINE_BODY_BYTES:
+            return endpoint.plan(body, self._model)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._planners, endpoint.plan, body, self._model)

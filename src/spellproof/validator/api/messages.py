@@ -1,0 +1,86 @@
+"""A chat's messages, from the forms that clients send to the one that templates expect."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from spellproof.protocol.faults import CallerError
+from spellproof.validator.api.body import Fields, missing, parse_object
+from spellproof.validator.text.template import Message
+
+_TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Function(Struct):
+    name: str
+    arguments: str | Fields | None = None
+
+    def for_template(self) -> Fields:
+        """Templates expect arguments as an object. A model may have written ones that are not."""
+        arguments = self.arguments or {}
+        try:
+            parsed = parse_object(arguments.encode()) if isinstance(arguments, str) else arguments
+        except CallerError:
+            return {"name": self.name, "arguments": arguments}
+        return {"name": self.name, "arguments": parsed}
+
+
+class ToolCall(Struct):
+    function: Function
+    id: str | None = None
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[Part | str] | None = None
+    refusal: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    function_call: Function | None = None
+    tool_call_id: str | None = None
+
+    def for_template(self, param: str) -> Message:
+        """Absent fields stay absent, so that no template can print `None`."""
+        calls = self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
+        message: dict[str, Any] = {
+            "role": _TEMPLATE_ROLES.get(self.role, self.role),
+            "content": self._text(f"{param}.content"),
+            "name": self.name,
+            "reasoning_content": self.reasoning_content,
+            "tool_call_id": self.tool_call_id,
+            "tool_calls": [
+                {"id": call.id or "", "type": "function", "function": call.function.for_template()}
+                for call in calls
+            ]
+            or None,
+        }
+        return {key: value for key, value in message.items() if value is not None}
+
+    def _text(self, param: str) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(_text_of(part, f"{param}[{i}]") for i, part in enumerate(self.content))
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise missing(param)
+        return self.content or self.refusal or ""
+
+
+def _text_of(part: Part | str, param: str) -> str:
+    if isinstance(part, str):
+        return part
+    if part.type not in ("text", "refusal"):
+        raise CallerError(
+            f"'{param}' has the type {part.type[:40]!r}, and this model reads only text.",
+            code="unsupported_value",
+            param=f"{param}.type",
+        )
+    text = part.text if part.type == "text" else part.refusal
+    if text is None:
+        raise missing(f"{param}.{part.type}")
+    return text

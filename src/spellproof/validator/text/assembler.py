@@ -1,0 +1,74 @@
+"""The one path from verified tokens to a caller's text.
+
+However the tokens are grouped, the pieces join to `bytes.decode("utf-8", "replace")` of their
+spellings, cut at the stop. A reply that is not streamed is those same pieces, joined.
+"""
+
+from codecs import utf_8_decode
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from spellproof.protocol.job import Token
+from spellproof.protocol.transcript import Finish
+from spellproof.validator.text.holdback import HoldBack, Markers
+
+
+@dataclass(frozen=True)
+class TextRules:
+    """What the choices of one request share."""
+
+    silent_ids: frozenset[int]  # control and end-of-turn tokens, which are no part of the text
+    stops: Markers
+    stop_ids: frozenset[int] = frozenset()  # the caller's own
+    include_stop: bool = False
+
+
+class Assembler:
+    """One choice's text. Only a `finish` releases what is held, so a failure never does."""
+
+    __slots__ = ("_holdback", "_partial", "_rules", "_strip", "finish", "stop_reason", "tokens")
+
+    def __init__(self, rules: TextRules, *, strip_space: bool = False) -> None:
+        """`strip_space` drops one leading space, which is a SentencePiece dummy prefix."""
+        self._rules = rules
+        self._strip = strip_space
+        self._partial = b""  # the start of a character: three bytes at most
+        self._holdback = HoldBack(rules.stops)
+        self.tokens = 0  # up to the one that completed a stop string
+        self.finish: Finish | None = None
+        self.stop_reason: str | int | None = None  # the caller's stop string or id, if one fired
+
+    def feed(self, tokens: Sequence[Token], finish: Finish | None = None) -> str:
+        """The text that these tokens make certain. Once finished, it reads no more of them."""
+        if self.finish:
+            return ""
+        rules = self._rules
+        text = ""
+        for token_id, spelling, _ in tokens:
+            self.tokens += 1
+            if token_id in rules.stop_ids:
+                self.stop_reason = token_id
+                if not rules.include_stop:
+                    continue
+            if token_id not in rules.silent_ids:
+                text += self._read(spelling, False)
+                if self.finish:
+                    return text
+        if finish:
+            text += self._read(b"", True) + self._holdback.flush()
+            self.finish = self.finish or finish
+        return text
+
+    def _read(self, spelling: bytes, final: bool) -> str:
+        if self._strip and spelling:
+            self._strip = False
+            spelling = spelling.removeprefix(b" ")
+        # The standard library's incremental decoder, less its two Python frames a token.
+        pending = self._partial + spelling
+        decoded, used = utf_8_decode(pending, "replace", final)
+        self._partial = pending[used:]
+        clear, stop, _ = self._holdback.feed(decoded)
+        if not stop:
+            return clear
+        self.finish, self.stop_reason = "stop", stop
+        return clear + stop if self._rules.include_stop else clear
