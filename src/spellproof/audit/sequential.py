@@ -1,37 +1,100 @@
-"""The sequential test that turns verdicts into a strike. The gateway runs it, so no torch here."""
+"""The sequential test that turns verdicts into a strike. The gateway runs it, so no torch here.
+
+It is a mixture of CUSUM tests, kept once for probes and once for caller traffic. docs/audit.md
+shows that an honest miner is struck at most once in `STRIKE_AT` audited responses.
+"""
 
 import math
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from spellproof.audit.verdict import Outcome, Verdict
 
+# The test's assumptions: the most often that an honest response is flagged, whatever went before.
 HONEST_FLAG_RATE = 0.01
-CHEATING_RATES = (0.1, 0.5, 1.0)
+HONEST_FLAGRANT_RATE = 0.001
+
 STRIKE_AT = 1e6
+
+# How many prompts are remembered. A caller who could frame a miner on more distinct prompts than
+# this would have no need of repeats.
+_REMEMBERED = 32
+
+
+class Hypothesis(NamedTuple):
+    """That a share `rate` of the miner's responses is flagged, or is flagrant."""
+
+    rate: float
+    flagrant: bool
+
+    def likelihood_ratio(self, verdict: Verdict) -> float:
+        honest = HONEST_FLAGRANT_RATE if self.flagrant else HONEST_FLAG_RATE
+        if verdict.outcome is Outcome.SUSPECT and (verdict.flagrant or not self.flagrant):
+            return self.rate / honest
+        return (1 - self.rate) / (1 - honest)
+
+
+# Any rate from a few percent up is near one of these. None is 1, which one pass would refute.
+HYPOTHESES = (
+    *(Hypothesis(rate, flagrant=False) for rate in (0.1, 0.4, 0.9)),
+    *(Hypothesis(rate, flagrant=True) for rate in (0.02, 0.1, 0.4, 0.9)),
+)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What one source of prompts has shown."""
+
+    # For each hypothesis, against honesty. They never fall below 1: a clean past earns no credit.
+    odds: tuple[float, ...] = (1.0,) * len(HYPOTHESES)
+    flagged: tuple[str, ...] = ()  # the keys of the latest prompts that counted
+    passed: tuple[str, ...] = ()
+
+    def after(self, verdict: Verdict) -> Self:
+        key, suspect = verdict.prompt_key, verdict.outcome is Outcome.SUSPECT
+        counted = self.flagged if suspect else self.passed
+        if (not suspect and not self.excess) or (key and key in counted):
+            return self
+        odds = tuple(
+            min(max(1.0, before * hypothesis.likelihood_ratio(verdict)), STRIKE_AT**2)
+            for before, hypothesis in zip(self.odds, HYPOTHESES, strict=True)
+        )
+        if max(odds) == 1:
+            return type(self)()
+        counted = (*counted, key)[-_REMEMBERED:] if key else counted
+        if suspect:
+            return replace(self, odds=odds, flagged=counted)
+        return replace(self, odds=odds, passed=counted)
+
+    @property
+    def excess(self) -> float:
+        """How far the mean odds stand above their start."""
+        return sum(self.odds) / len(self.odds) - 1
 
 
 @dataclass(frozen=True)
 class Suspicion:
-    """The evidence against one miner since its last strike."""
+    """The evidence against one miner since its last strike.
 
-    odds: tuple[float, ...] = (1.0,) * len(CHEATING_RATES)
+    Probes and caller traffic are kept apart, so that passing the one never excuses the other.
+    """
+
+    probes: Evidence = Evidence()
+    callers: Evidence = Evidence()
 
     def after(self, verdict: Verdict, *, probe: bool) -> Self:
         """`probe` says that the validator chose the prompt, and no caller did."""
         if verdict.outcome not in (Outcome.PASS, Outcome.SUSPECT):
             return self
-        flagged = verdict.outcome is Outcome.SUSPECT
-        factors = (
-            rate / HONEST_FLAG_RATE if flagged else (1 - rate) / (1 - HONEST_FLAG_RATE)
-            for rate in CHEATING_RATES
-        )
-        return type(self)(tuple(max(1.0, a * b) for a, b in zip(self.odds, factors, strict=True)))
+        if probe:
+            return replace(self, probes=self.probes.after(verdict))
+        return replace(self, callers=self.callers.after(verdict))
 
     @property
     def progress(self) -> float:
         """How far the evidence has come, from 0 (none) to 1 (a strike)."""
-        return min(1.0, math.log(sum(self.odds) / len(self.odds)) / math.log(STRIKE_AT))
+        excess = self.probes.excess + self.callers.excess
+        return min(1.0, math.log1p(excess) / math.log1p(STRIKE_AT))
 
     @property
     def raised(self) -> bool:

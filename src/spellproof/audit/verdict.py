@@ -22,6 +22,7 @@ class Finding(Struct, frozen=True, kw_only=True):
     check: Check
     message: str  # in plain words, with no text from the prompt or the reply
     positions: tuple[int, ...] = ()  # indexes into the transcript's tokens, the worst first
+    expected: int | None = None  # the token that the model draws at the first of them
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
@@ -29,6 +30,10 @@ class Verdict(Struct, frozen=True, kw_only=True):
     tokens: int = 0  # how many gave evidence
     ratio: float | None = None  # the miner's distance from the reference, in noise floors
     findings: tuple[Finding, ...] = ()
+    # A suspect that fails even the wide limits, which are set for prompts chosen to frame a miner.
+    flagrant: bool = False
+    # A pass on a caller's prompt that a probe would have failed. It is no evidence, and asks for some.
+    doubtful: bool = False
     note: str = ""  # why it is void, or why a flag was set aside
     # Equal for transcripts that are repeats of one prompt, which count once towards a strike.
     prompt_key: str = ""

@@ -1,0 +1,144 @@
+"""Gives a transcript its verdict, and spends further passes only on those that look wrong."""
+
+import logging
+import threading
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+from msgspec.structs import replace
+
+from spellproof.audit.calibration import Calibration, KnownGood
+from spellproof.audit.checks import Assessment
+from spellproof.audit.examination import Examination
+from spellproof.audit.form import contradictions, job_of, malformation, prompt_key
+from spellproof.audit.limits import HOSTILE, SCREEN, TRUSTED, Limits
+from spellproof.audit.readings import Readings
+from spellproof.audit.reference import Reference
+from spellproof.audit.verdict import Outcome, Verdict
+from spellproof.protocol.release import Release
+from spellproof.protocol.transcript import Transcript
+
+log = logging.getLogger(__name__)
+
+# On a known-good transcript, float32 on other hardware moves the readings by a thousandth of the
+# typical sway. This allows a twentieth.
+_EXACT_DRIFT = 0.05
+# Another rounding moves the median sway of a short transcript by about 7%.
+_SWAY_DRIFT = 1.4
+
+_BROKEN = "the reference failed its self-test on the calibration's known-good transcripts"
+
+
+class Subject(Protocol):
+    """An examination, or a record of one."""
+
+    readings: Readings
+
+    def pool(self) -> None: ...
+
+    def add_control(self) -> None: ...
+
+
+class Auditor:
+    def __init__(self, reference: Reference, calibration: Calibration) -> None:
+        calibration.require(reference.release)
+        self.reference = reference
+        self.calibration = calibration
+        self._lock = threading.RLock()
+
+    @classmethod
+    def load(cls, folder: Path, release: Release, calibration: Calibration) -> Self:
+        calibration.require(release)
+        return cls(Reference.load(folder, release, calibration.floor_dtype), calibration)
+
+    def audit(self, transcript: Transcript, *, probe: bool) -> Verdict:
+        """`probe` says that the prompt is trusted: no caller chose it."""
+        release = self.reference.release
+        if fault := malformation(transcript, release):
+            return Verdict(outcome=Outcome.SOFT_MISS, note=f"malformed transcript: {fault}")
+        if not transcript.token_ids:
+            return Verdict(outcome=Outcome.PASS, prompt_key=prompt_key(transcript))
+        with self._lock:
+            try:
+                examination = Examination(self.reference, transcript)
+                verdict = judge(transcript, examination, release, self.calibration, probe=probe)
+            except (RuntimeError, MemoryError) as error:
+                log.exception("the reference failed")
+                return Verdict(outcome=Outcome.VOID, note=f"the reference failed: {error}")
+            # A broken reference either fails everyone, or finds every position unstable.
+            in_doubt = verdict.outcome is Outcome.SUSPECT or not verdict.tokens
+            if in_doubt and not self._reads_true(self._most_like(transcript)):
+                return Verdict(outcome=Outcome.VOID, note=_BROKEN)
+            return verdict
+
+    def self_test(self) -> bool:
+        """Whether the reference still reads every known-good transcript as it did at first."""
+        with self._lock:
+            return all(map(self._reads_true, self.calibration.known_good))
+
+    def _most_like(self, transcript: Transcript) -> KnownGood:
+        """The longest that costs little beside the audit, as some faults show only at length."""
+        by_length = sorted(self.calibration.known_good, key=lambda good: _length(good.transcript))
+        fitting = [
+            good for good in by_length if _length(good.transcript) <= 2 * _length(transcript)
+        ]
+        return fitting[-1] if fitting else by_length[0]
+
+    def _reads_true(self, good: KnownGood) -> bool:
+        try:
+            readings = Examination(self.reference, good.transcript).readings
+        except (RuntimeError, MemoryError):
+            log.exception("the reference failed")
+            return False
+        drift = np.abs(readings.claims.distance.shape - good.distance).mean()
+        sway = np.median(readings.floors[0].sway)
+        return bool(
+            drift < _EXACT_DRIFT * self.calibration.typical_sway
+            and good.sway / _SWAY_DRIFT < sway < good.sway * _SWAY_DRIFT
+            and not Assessment(readings, self.calibration, HOSTILE, ()).findings
+        )
+
+
+def judge(
+    transcript: Transcript,
+    subject: Subject,
+    release: Release,
+    calibration: Calibration,
+    *,
+    probe: bool,
+) -> Verdict:
+    """The verdict of a reference that is taken to be sound."""
+    stops = job_of(transcript).stop_ids(release)
+
+    def under(limits: Limits) -> Verdict:
+        found = Assessment(subject.readings, calibration, limits, stops)
+        return Verdict(
+            outcome=Outcome.SUSPECT if found.findings else Outcome.PASS,
+            tokens=found.tokens,
+            ratio=found.ratio,
+            findings=found.findings,
+            prompt_key=prompt_key(transcript),
+        )
+
+    verdict = under(SCREEN)
+    if false := tuple(contradictions(transcript, release)):
+        return replace(verdict, outcome=Outcome.SUSPECT, findings=false, flagrant=True)
+    if not verdict.findings:
+        return verdict
+    subject.pool()
+    verdict = under(TRUSTED)
+    if not verdict.findings:
+        return verdict
+    if under(HOSTILE).findings:
+        subject.add_control()
+        if (strict := under(HOSTILE)).findings:
+            return replace(verdict if probe else strict, flagrant=True)
+    if probe:
+        return verdict
+    note = f"set aside, as a caller chose the prompt: {verdict.findings[0].message}"
+    return replace(verdict, outcome=Outcome.PASS, findings=(), doubtful=True, note=note)
+
+
+def _length(transcript: Transcript) -> int:
+    return len(transcript.prompt_ids) + len(transcript.resumed_ids) + len(transcript.token_ids)

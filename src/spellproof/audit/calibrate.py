@@ -1,0 +1,197 @@
+"""Makes a calibration: measures honest engines, and then tries the result on simulated cheats."""
+
+import math
+import platform
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import numpy as np
+import torch
+import transformers
+
+from spellproof.audit.calibration import Bands, Calibration, KnownGood, SimulatedCheat, Source
+from spellproof.audit.checks import Assessment
+from spellproof.audit.decode import decode
+from spellproof.audit.examination import Examination
+from spellproof.audit.fingerprint import Band
+from spellproof.audit.limits import TRUSTED
+from spellproof.audit.noise import MEASURES, Noise
+from spellproof.audit.quantise import QUANTISERS
+from spellproof.audit.readings import Distance, Readings
+from spellproof.audit.reference import Reference
+from spellproof.protocol.faults import SetupError
+from spellproof.protocol.job import Job
+from spellproof.protocol.release import Release
+from spellproof.protocol.transcript import Transcript
+
+# With fewer steady tokens than this, a source's spread is not known to within a tenth.
+LEAST_TOKENS = 100
+
+# Prompts are decoded together while their padded batch holds at most this many ids.
+_BATCH_IDS = 2048
+# Each cheat is simulated on one response in this many.
+_CHEAT_STRIDE = 4
+# A known-good reply is cut to this many tokens, as the self-test follows every flag.
+_KNOWN_GOOD_TOKENS = 24
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Transcripts that the operator knows to be honest."""
+
+    engine: str
+    hardware: str
+    transcripts: Sequence[Transcript]
+
+
+def load_reference(folder: Path, release: Release) -> Reference:
+    """A float32 release has no rounding to speak of, so its floor is that of a 16-bit type: the
+    finer one, unless the model overflows it."""
+    if release.dtype != "float32":
+        return Reference.load(folder, release, release.dtype)
+    reference = Reference.load(folder, release, "float16")
+    ids = range(min(64, release.vocab_size, release.context_length))
+    if all(logits.isfinite().all() for logits in reference.rounded(ids, len(ids))):
+        return reference
+    return Reference(reference.model, release, "bfloat16")
+
+
+def calibrate(
+    reference: Reference,
+    jobs: Sequence[Job],
+    recordings: Sequence[Recording] = (),
+    advance: Callable[[], object] = lambda: None,
+) -> Calibration:
+    """`advance` is called after each job and each recorded transcript."""
+    transcripts, own = [], []
+    cheats: dict[str, list[Readings]] = {name: [] for name in QUANTISERS}
+    for index, transcript in enumerate(_decode_all(reference, jobs)):
+        examination = Examination(reference, transcript)
+        examination.pool()
+        examination.add_control()
+        for name, alter in QUANTISERS.items() if index % _CHEAT_STRIDE == 0 else ():
+            cheat = reference.rounded(examination.ids, examination.rows, alter=alter)
+            cheats[name].append(_as_miner(examination.readings, examination.floor(cheat).distance))
+        transcripts.append(transcript)
+        own.append(examination.readings)
+        advance()
+
+    typical_sway = float(np.median(np.concatenate([each.floors[0].sway for each in own])))
+    if not typical_sway > 0:
+        raise SetupError(f"the model gives no finite logits in {reference.floor_dtype}")
+    engine = f"transformers {transformers.__version__} in {reference.floor_dtype}"
+    here = hardware(reference.model.device)
+    controls = [_as_miner(each, each.control.distance) for each in own if each.control]
+    sources = [
+        _source(f"{engine}, batched decode", here, own, typical_sway),
+        _source(f"{engine}, unfused attention", here, controls, typical_sway),
+    ]
+    for recording in recordings:
+        readings = []
+        for transcript in recording.transcripts:
+            examination = Examination(reference, transcript)
+            examination.pool()
+            readings.append(examination.readings)
+            advance()
+        sources.append(_source(recording.engine, recording.hardware, readings, typical_sway))
+
+    floor_dtype: Literal["bfloat16", "float16"]
+    floor_dtype = "bfloat16" if reference.floor_dtype == "bfloat16" else "float16"
+    calibration = Calibration(
+        release=reference.release.id,
+        floor_dtype=floor_dtype,
+        typical_sway=typical_sway,
+        sources=tuple(sources),
+        cheats=(),
+        known_good=tuple(_known_good(reference, each) for each in _spread(transcripts)),
+    )
+    tried = tuple(_try_cheat(name, readings, calibration) for name, readings in cheats.items())
+    return msgspec.structs.replace(calibration, cheats=tried)
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()})"
+
+
+def _decode_all(reference: Reference, jobs: Sequence[Job]) -> Iterator[Transcript]:
+    batch: list[Job] = []
+    for job in sorted(jobs, key=lambda job: len(job.prompt_ids)):
+        if batch and (len(batch) + 1) * len(job.prompt_ids) > _BATCH_IDS:
+            yield from decode(reference, batch)
+            batch = []
+        batch.append(job)
+    yield from decode(reference, batch)
+
+
+def _as_miner(readings: Readings, distance: Distance) -> Readings:
+    """The readings, had the miner reported the logprobs of another pass."""
+    return replace(readings, claims=replace(readings.claims, distance=distance))
+
+
+def _source(engine: str, where: str, readings: Sequence[Readings], typical_sway: float) -> Source:
+    def noises(passes: int | None) -> list[tuple[Noise, Distance]]:
+        every = (
+            (Noise.of(r, r.floors[:passes], typical_sway), r.claims.distance) for r in readings
+        )
+        return [(noise, distance) for noise, distance in every if noise.steady.any()]
+
+    def bands(responses: list[tuple[Noise, Distance]]) -> Bands:
+        shape, level = (
+            Band.fit([noise.ratios(distance, measure) for noise, distance in responses])
+            for measure in MEASURES
+        )
+        return Bands(shape=shape, level=level)
+
+    pooled = noises(None)
+    tokens = sum(int(noise.steady.sum()) for noise, _ in pooled)
+    if tokens < LEAST_TOKENS:
+        raise SetupError(f"{engine} gave {tokens} usable tokens; calibration needs {LEAST_TOKENS}")
+    return Source(
+        engine=engine,
+        hardware=where,
+        responses=len(pooled),
+        tokens=tokens,
+        single=bands(noises(1)),
+        pooled=bands(pooled),
+    )
+
+
+def _try_cheat(name: str, readings: Sequence[Readings], calibration: Calibration) -> SimulatedCheat:
+    found = [Assessment(each, calibration, TRUSTED, ()) for each in readings]
+    return SimulatedCheat(
+        name=name,
+        ratio=statistics.median(each.ratio or 1.0 for each in found),
+        responses=len(found),
+        flagged=sum(bool(each.findings) for each in found),
+    )
+
+
+def _spread(transcripts: Sequence[Transcript]) -> list[Transcript]:
+    """Of those sorted by prompt length: the first that tries the sampler, and the last."""
+    full = [each for each in transcripts if len(each.token_ids) >= _KNOWN_GOOD_TOKENS]
+    full = full or [max(transcripts, key=lambda each: len(each.token_ids))]
+    first = next((each for each in full if not each.sampling.greedy), full[0])
+    return [first] if first is full[-1] else [first, full[-1]]
+
+
+def _known_good(reference: Reference, transcript: Transcript) -> KnownGood:
+    cut = msgspec.structs.replace(
+        transcript,
+        token_ids=transcript.token_ids[:_KNOWN_GOOD_TOKENS],
+        token_logprobs=None,
+        top_ids=transcript.top_ids[:_KNOWN_GOOD_TOKENS],
+        top_logprobs=np.round(transcript.top_logprobs[:_KNOWN_GOOD_TOKENS], 5).tolist(),
+        finish_reason=None,
+    )
+    readings = Examination(reference, cut).readings
+    sway = float(np.median(readings.floors[0].sway))
+    if not math.isfinite(sway):
+        raise SetupError(f"the model overflows {reference.floor_dtype} on ordinary text")
+    distance = readings.claims.distance.shape.round(6).tolist()
+    return KnownGood(transcript=cut, distance=distance, sway=sway)

@@ -1,0 +1,99 @@
+"""A calibration: a validator's measurement of honest noise for one release. No torch here."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from spellproof.audit.fingerprint import Band
+from spellproof.audit.noise import Measure
+from spellproof.host.files import read_text, write_private
+from spellproof.protocol.faults import SetupError
+from spellproof.protocol.release import Release
+from spellproof.protocol.transcript import Transcript
+
+_SHIPPED = Path(__file__).with_name("calibrations")
+
+# A cheat is told apart if this share of its responses is flagged, which brings a strike within
+# about ten of them.
+_TOLD_APART = 0.5
+
+
+class Bands(Struct, frozen=True, kw_only=True):
+    shape: Band
+    level: Band
+
+
+class Source(Struct, frozen=True, kw_only=True):
+    """One honest engine on one kind of hardware."""
+
+    engine: str
+    hardware: str
+    responses: int
+    tokens: int
+    single: Bands  # against one rounded pass
+    pooled: Bands
+
+
+class SimulatedCheat(Struct, frozen=True, kw_only=True):
+    name: str
+    ratio: float  # the median over responses
+    responses: int
+    flagged: int
+
+    @property
+    def told_apart(self) -> bool:
+        return self.flagged >= _TOLD_APART * self.responses
+
+
+class KnownGood(Struct, frozen=True, kw_only=True):
+    """An honest transcript, and what a sound reference reads from it."""
+
+    transcript: Transcript
+    distance: list[float]  # [tokens], from the exact pass
+    sway: float  # the median, in the rounded pass
+
+
+class Calibration(Struct, frozen=True, kw_only=True):
+    format: Literal[1] = 1
+    release: str  # its id
+    floor_dtype: Literal["bfloat16", "float16"]
+    typical_sway: Annotated[float, Meta(gt=0)]  # the median error of a rounded pass, in logits
+    sources: Annotated[tuple[Source, ...], Meta(min_length=1)]
+    cheats: tuple[SimulatedCheat, ...]
+    known_good: Annotated[tuple[KnownGood, ...], Meta(min_length=1)]
+
+    def bands(self, measure: Measure, *, pooled: bool) -> Iterator[Band]:
+        for source in self.sources:
+            yield getattr(source.pooled if pooled else source.single, measure)
+
+    @property
+    def loudness(self) -> float:
+        """How much noisier than the floor the noisiest source is, and at least 1."""
+        return math.exp(max(0.0, *(source.pooled.shape.mean for source in self.sources)))
+
+    def require(self, release: Release) -> None:
+        if self.release != release.id:
+            raise SetupError(
+                f"the calibration is for release {self.release}, and this is {release.id}; "
+                "make one with `spellproof-validator calibrate`"
+            )
+
+
+def read_calibration(path: Path) -> Calibration:
+    try:
+        return msgspec.json.decode(read_text(path), type=Calibration)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"{path} is not a calibration: {error}") from None
+
+
+def write_calibration(path: Path, calibration: Calibration) -> None:
+    write_private(path, msgspec.json.encode(calibration) + b"\n")
+
+
+def shipped_calibration(release: Release) -> Calibration | None:
+    shipped = map(read_calibration, sorted(_SHIPPED.glob("*.json")))
+    return next((each for each in shipped if each.release == release.id), None)

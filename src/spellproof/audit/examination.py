@@ -1,0 +1,216 @@
+"""Takes the readings of one transcript. Each block of logits is reduced, and then let go."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from spellproof.audit.readings import NEIGHBOURS, Claims, Distance, Floats, Floor, Readings
+from spellproof.audit.reference import Reference
+from spellproof.audit.replay import Draw
+from spellproof.protocol.draw import cutoff, gumbel, score
+from spellproof.protocol.evidence import TOP
+from spellproof.protocol.sampling import LOWEST_TEMPERATURE, UNSEEDED
+from spellproof.protocol.transcript import Transcript
+
+# With the plain pass, five in all: enough to find every unstable position that was measured.
+DITHERED_PASSES = 4
+
+# Reported logprobs are held within this, so that no square of one overflows. vLLM's least is -9999.
+_LOGPROB_BOUND = 1e4
+
+# In a replay on the miner's own logprobs, the tokens that it did not list may be off by this many
+# logits, and by this many times its worst listed error. The replay on the reference binds them.
+_UNLISTED_ERROR = 1.0
+_UNLISTED_FACTOR = 3.0
+
+
+class Examination:
+    """Making one runs the exact pass and one rounded pass. The transcript is well formed."""
+
+    def __init__(self, reference: Reference, transcript: Transcript) -> None:
+        self._reference = reference
+        self._transcript = transcript
+        self._sampling = sampling = transcript.sampling
+        if 0 < sampling.temperature < LOWEST_TEMPERATURE:
+            self._sampling = replace(sampling, temperature=LOWEST_TEMPERATURE)
+        context = [*transcript.prompt_ids, *transcript.resumed_ids]
+        self.ids = [*context, *transcript.token_ids[:-1]]
+        self._start = len(context)
+        self._lead_in = min(NEIGHBOURS, len(context) - 1)
+        self.rows = self._lead_in + len(transcript.token_ids)
+
+        device = reference.model.device
+        # The columns of `_listed` are the reported top ids and then the chosen token.
+        listed = zip(transcript.top_ids, transcript.token_ids, strict=True)
+        self._listed = torch.tensor([[*top, chosen] for top, chosen in listed], device=device)
+        self._reported = _reported_logprobs(transcript).to(device)  # [tokens, TOP + 1]
+
+        exact = self._exact_pass()
+        self._top_ids, self._top_logits = exact["top_ids"], exact["top_logits"]  # [rows, TOP]
+        self._logprobs = exact["logprobs"]  # [tokens, TOP + 1], at the listed ids
+        self._duel_ids = torch.stack([self._listed[:, -1], exact["winner"]], dim=1)
+        self._duel_logits = exact["duel_logits"]
+        errors = (self._reported - self._logprobs).nan_to_num(0.0)
+        claims = Claims(
+            distance=_distance(errors),
+            worst_logprob=_floats(errors.abs().amax(-1)),
+            chosen=self._listed[:, -1].cpu().numpy(),
+            **{name: exact[name].cpu().numpy() for name in ("winner", "runner_up", "flipped")},
+            **{name: _floats(exact[name]) for name in ("omitted", "lead", "margin", "own_margin")},
+        )
+        penalty = sampling.repetition_penalty
+        self.readings = Readings(claims, min(1.0, max(penalty, 1 / penalty) - 1))
+        self.readings.floors.append(self.floor(reference.rounded(self.ids, self.rows)))
+
+    def pool(self) -> None:
+        """Add the dithered passes, so that no lucky rounding makes the floor seem low."""
+        while len(self.readings.floors) <= DITHERED_PASSES:
+            dithered = self._reference.rounded(self.ids, self.rows, dither=True)
+            self.readings.floors.append(self.floor(dithered))
+
+    def add_control(self) -> None:
+        if self.readings.control is None:
+            self.readings.control = self.floor(self._reference.control(self.ids, self.rows))
+
+    def floor(self, blocks: Iterator[Tensor]) -> Floor:
+        """How far another pass over the same ids lies from the exact one."""
+        top, listed, duel = [], [], []
+        for rows, tokens, logits, reply in self._align(blocks):
+            top.append(logits.gather(1, self._top_ids[rows]))
+            listed.append(reply.gather(1, self._listed[tokens]) - reply.logsumexp(1, keepdim=True))
+            duel.append(reply.gather(1, self._duel_ids[tokens]))
+        at_top = torch.cat(top) - self._top_logits
+        offset = at_top.mean(1, keepdim=True)[self._lead_in :]
+        return Floor(
+            distance=_distance(torch.cat(listed) - self._logprobs),
+            sway=_floats(at_top.std(1, correction=0)),
+            stray=_floats((torch.cat(duel) - self._duel_logits - offset).abs().amax(1)),
+            offset=_floats(offset[:, 0].abs()),
+        )
+
+    def _align(self, blocks: Iterator[Tensor]) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+        """Each block's rows and its tokens, then its logits with and without the prompt's rows."""
+        row = 0
+        for logits in blocks:
+            end = row + len(logits)
+            tokens = slice(max(row - self._lead_in, 0), max(end - self._lead_in, 0))
+            yield slice(row, end), tokens, logits, logits[max(self._lead_in - row, 0) :]
+            row = end
+
+    def _exact_pass(self) -> dict[str, Tensor]:
+        parts: dict[str, list[Tensor]] = {}
+        for _, tokens, logits, reply in self._align(self._reference.exact(self.ids, self.rows)):
+            top = logits.topk(TOP + 1)
+            found = {"top_logits": top.values[:, :TOP], "top_ids": top.indices[:, :TOP]}
+            if len(reply):
+                listed = self._listed[tokens]
+                at_listed = reply.gather(1, listed)
+                values, ids = top.values[-len(reply) :], top.indices[-len(reply) :]
+                is_listed = (ids[:, :, None] == listed[:, None, :TOP]).any(2)
+                best_omitted = values.masked_fill(is_listed, -math.inf).amax(1)
+                found["omitted"] = best_omitted - at_listed[:, :TOP].amin(1)
+                normaliser = reply.logsumexp(1, keepdim=True)
+                found["logprobs"] = at_listed - normaliser
+                found |= self._replay(tokens, reply, self._reported[tokens] + normaliser)
+            for name, tensor in found.items():
+                parts.setdefault(name, []).append(tensor)
+        return {name: torch.cat(tensors) for name, tensors in parts.items()}
+
+    def _replay(self, tokens: slice, logits: Tensor, reported: Tensor) -> dict[str, Tensor]:
+        """Replay the draws on the exact `logits`, and on the miner's [tokens, TOP + 1]."""
+        sampling, listed = self._sampling, self._listed[tokens]
+        prompt_length, chosen = len(self._transcript.prompt_ids), listed[:, -1]
+        seen = self._start + tokens.start  # how many ids the first row has seen
+        ids = self.ids[: seen + len(logits) - 1]
+        replayable = sampling.greedy or sampling.seed != UNSEEDED
+        noise = logits.new_zeros(()).expand_as(logits)
+        if replayable and not sampling.greedy:
+            positions = torch.arange(seen - 1, len(ids), device=logits.device)
+            columns = torch.arange(logits.shape[1], device=logits.device)
+            noise = gumbel(sampling.seed, positions, columns)
+
+        def race(logits: Tensor) -> Tensor:
+            scores = score(logits, sampling, ids, prompt_length)
+            if sampling.greedy:
+                return scores
+            dropped = scores < cutoff(scores, sampling)[:, None]
+            return scores.add_(noise).masked_fill_(dropped, -math.inf)
+
+        def draw(row: int) -> Draw:
+            known = noise[row] if replayable else None
+            return Draw(sampling, ids[: seen + row], prompt_length, known, int(chosen[row]))
+
+        def unexplained(totals: Tensor) -> list[int]:
+            at_chosen = totals.gather(1, chosen[:, None])[:, 0]
+            lost = at_chosen < totals.amax(1) if replayable else at_chosen.isinf()
+            return [int(row) for row in lost.nonzero()]
+
+        totals = race(logits)
+        best = totals.topk(2)
+        kept = totals.gather(1, chosen[:, None])[:, 0].isfinite()
+        margin, own_margin = logits.new_zeros(2, len(logits))
+        for row in unexplained(totals):
+            margin[row] = draw(row).margin(_around(logits[row]))
+
+        reported = torch.where(reported.isnan(), logits.gather(1, listed), reported)
+        own = logits.clamp(max=reported[:, :TOP].amin(1, keepdim=True)).scatter_(
+            1, listed, reported
+        )
+        for row in unexplained(race(own)):
+            stated = ~self._reported[tokens][row].isnan()
+            bounds = _around_report(logits[row], listed[row, stated], reported[row, stated])
+            own_margin[row] = draw(row).margin(bounds)
+
+        lead = (best.values[:, 0] - best.values[:, 1]) * (sampling.temperature or 1)
+        return {
+            "winner": best.indices[:, 0],
+            "runner_up": best.indices[:, 1],
+            "lead": lead if replayable else torch.full_like(lead, math.inf),
+            "flipped": kept & (chosen != best.indices[:, 0]) & replayable,
+            "duel_logits": logits.gather(1, torch.stack([chosen, best.indices[:, 0]], dim=1)),
+            "margin": margin,
+            "own_margin": own_margin,
+        }
+
+
+def _around(logits: Tensor) -> Any:
+    return lambda error: (logits - error, logits + error)
+
+
+def _around_report(logits: Tensor, ids: Tensor, reported: Tensor) -> Any:
+    """Bounds on the miner's own logits: tight at the `ids` that it listed, and loose elsewhere."""
+    loose = _UNLISTED_ERROR + _UNLISTED_FACTOR * (reported - logits[ids]).abs().max()
+    ceiling = reported[:TOP].min()
+    low, high = (logits - loose).clamp_(max=ceiling), (logits + loose).clamp_(max=ceiling)
+    return lambda error: (
+        low.index_put((ids,), reported) - error,
+        high.index_put((ids,), reported) + error,
+    )
+
+
+def _reported_logprobs(transcript: Transcript) -> Tensor:
+    """[tokens, TOP + 1]. The chosen token's is NaN where a recording does not state it."""
+    chosen = transcript.token_logprobs or [
+        logprobs[ids.index(token)] if token in ids else math.nan
+        for token, ids, logprobs in zip(
+            transcript.token_ids, transcript.top_ids, transcript.top_logprobs, strict=True
+        )
+    ]
+    rows = [[*top, own] for top, own in zip(transcript.top_logprobs, chosen, strict=True)]
+    return torch.tensor(rows, dtype=torch.float64).clamp_(-_LOGPROB_BOUND, _LOGPROB_BOUND).float()
+
+
+def _distance(errors: Tensor) -> Distance:
+    """From the errors [tokens, TOP + 1] at the listed ids."""
+    return Distance(
+        shape=_floats(errors[:, :TOP].std(1, correction=0)),
+        level=_floats(errors.square().mean(1).sqrt()),
+    )
+
+
+def _floats(tensor: Tensor) -> Floats:
+    return tensor.cpu().double().numpy()

@@ -1,0 +1,77 @@
+"""What the honest passes over a transcript say about each of its positions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from spellproof.audit.fingerprint import Ratios
+from spellproof.audit.readings import NEIGHBOURS, Distance, Floats, Floor, Ids, Mask, Readings
+
+Measure = Literal["shape", "level"]
+MEASURES: tuple[Measure, ...] = ("shape", "level")
+
+# A position that sways this many times as much as the calibration's median gives no evidence: the
+# model is chaotic there. Ordinary text reaches about 5.
+UNSTABLE_SWAY = 6.0
+
+# Later positions can raise a position's unit by no more than this factor. Otherwise a miner could
+# hide a forced token behind the chaos that the token itself sets off.
+_HINDSIGHT = 3.0
+
+
+@dataclass(frozen=True)
+class Noise:
+    floor: Distance  # pooled over the passes
+    steady: Mask  # the positions that give evidence
+    unit: Floats  # in logits: the worst that any pass did at or near the position
+    usual: Floats  # in logits: the standard deviation of one honest logit
+    offset: Floats  # in logits: the worst that the error common to all logits did to a draw
+    chosen: Ids
+
+    @classmethod
+    def of(
+        cls,
+        readings: Readings,
+        floors: Sequence[Floor],
+        typical_sway: float,
+        control: Floor | None = None,
+    ) -> Self:
+        tokens = len(readings.claims.chosen)
+        passes = [*floors, control] if control else floors
+        sway = _worst([each.sway for each in passes])
+        near = sliding_window_view(np.pad(sway, NEIGHBOURS), 2 * NEIGHBOURS + 1)[-tokens:]
+        so_far = near[:, : NEIGHBOURS + 1].max(1)
+        sway = np.minimum(near.max(1), _HINDSIGHT * so_far).clip(min=typical_sway)
+        floor = Distance(
+            shape=_pooled([each.distance.shape for each in floors]),
+            level=_pooled([each.distance.level for each in floors]),
+        )
+        # One token's error reaches about twice the root mean square over twenty.
+        stray = _worst([each.stray for each in passes]) / 2
+        offset = _worst([each.offset for each in passes])
+        return cls(
+            floor=floor,
+            steady=(sway < UNSTABLE_SWAY * typical_sway) & np.isfinite(floor.level + stray),
+            unit=np.maximum(sway, stray),
+            usual=np.maximum(_pooled([each.sway[-tokens:] for each in passes]), stray),
+            offset=readings.offset_weight * np.maximum(offset.clip(max=1e9), sway.clip(max=1e9)),
+            chosen=readings.claims.chosen,
+        )
+
+    def ratios(self, distance: Distance, measure: Measure) -> Ratios:
+        floor = getattr(self.floor, measure)
+        return Ratios.of(getattr(distance, measure), floor, self.chosen, self.steady)
+
+
+def _worst(passes: list[Floats]) -> Floats:
+    """A pass that overflowed is infinitely far off."""
+    worst: Floats = np.max(passes, axis=0)
+    return np.where(np.isnan(worst), np.inf, worst)
+
+
+def _pooled(passes: list[Floats]) -> Floats:
+    pooled: Floats = np.sqrt(np.square(passes).mean(axis=0))
+    return pooled

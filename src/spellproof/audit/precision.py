@@ -1,0 +1,102 @@
+"""Runs a stock model in another precision than its weights are kept in, one layer at a time."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from torch.overrides import TorchFunctionMode
+
+Cast = Callable[[Tensor], Tensor]
+
+# Casting costs as much as a short pass, so a model of at most this many weights (2 GiB in float32)
+# keeps its cast copy. A larger one never holds more than one cast layer.
+_KEEP_CAST_WEIGHTS = 2**29
+
+
+class Precisions:
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = list(_layers(model))
+        self._stored = {weight: weight.data for weight in model.parameters()}
+        self._small = sum(weight.numel() for weight in self._stored) <= _KEEP_CAST_WEIGHTS
+        self._kept: dict[tuple[Tensor, torch.dtype], Tensor] = {}
+        first = next(iter(self._stored))
+        self._dtype, self._on_cpu = first.dtype, first.is_cpu
+
+    @contextlib.contextmanager
+    def running_in(self, dtype: torch.dtype, alter: Cast | None = None) -> Iterator[None]:
+        """`alter` changes each matrix of the decoder's layers, to simulate a cheat."""
+
+        def cast(layer: nn.Module, *_: Any) -> None:
+            is_block = any(True for _ in layer.children())
+            for weight in layer.parameters():
+                weight.data = self._cast(weight, dtype)
+                if alter and is_block and weight.dim() > 1:
+                    weight.data = alter(weight.data)
+
+        def restore(layer: nn.Module, *_: Any) -> None:
+            for weight in layer.parameters():
+                weight.data = self._stored[weight]
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            if self._on_cpu and not _has_fast_products(dtype):
+                stack.enter_context(_Float32Products())
+            for layer in self._layers if alter or dtype != self._dtype else ():
+                stack.enter_context(layer.register_forward_pre_hook(cast))
+                stack.enter_context(layer.register_forward_hook(restore, always_call=True))
+            yield
+
+    def _cast(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        stored = self._stored[weight]
+        if dtype == self._dtype or not stored.is_floating_point():
+            return stored
+        if not self._small:
+            return stored.to(dtype)
+        if (weight, dtype) not in self._kept:
+            self._kept[weight, dtype] = stored.to(dtype)
+        return self._kept[weight, dtype]
+
+
+def _layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Each block of the decoder, whole, and each module outside them that has weights."""
+    if isinstance(module, nn.ModuleList):
+        yield from module
+    elif any(True for _ in module.parameters(recurse=False)):
+        yield module
+    else:
+        for child in module.children():
+            yield from _layers(child)
+
+
+def _has_fast_products(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+
+
+class _Float32Products(TorchFunctionMode):
+    """Multiplies matrices in float32 and rounds the result, as a GPU's 16-bit kernels do.
+
+    A CPU without 16-bit instructions is several times slower at torch's own kernels, and oneDNN's
+    float32 kernel is twice as fast as the default one on AMD processors.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is linear and not kwargs:
+            return _product(*args)
+        if func is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's linear layer
+            bias, inputs, weight = args
+            return _product(inputs, weight.T, bias)
+        return func(*args, **kwargs or {})
+
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    wide = (inputs.float(), weight.float(), None if bias is None else bias.float())
+    if torch.backends.mkldnn.is_available() and weight.is_contiguous() and inputs.numel():
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(*wide, "none", [], "")
+    else:
+        product = linear(*wide)
+    return product.to(inputs.dtype)

@@ -1,0 +1,136 @@
+"""The reference: the stock transformers model, which shares no forward code with any engine.
+
+Each pass takes `ids` and yields the logits after the last `rows` of them, in blocks of
+[rows, vocab] float32, so that no transcript is long enough to exhaust memory.
+"""
+
+import contextlib
+import inspect
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache, PreTrainedModel
+
+from spellproof.audit.precision import Cast, Precisions
+from spellproof.host.weights import best_device, load_model
+from spellproof.protocol.release import Precision, Release
+
+# The most logits in one block: 16 MiB, which is 85 positions of a 49,152-token vocabulary.
+BLOCK_LOGITS = 2**22
+
+# The control reads this many ids at a time, which bounds its attention matrix, and then takes the
+# reply in this many steps.
+_CONTROL_CHUNK = 256
+_CONTROL_STEPS = 4
+
+# What a model calls its cache depends on its family, and on the version of transformers.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class Reference:
+    """Not safe to share between threads."""
+
+    def __init__(self, model: PreTrainedModel, release: Release, floor_dtype: Precision) -> None:
+        self.model = model
+        self.release = release
+        self.floor_dtype = floor_dtype
+        self._rounded: torch.dtype = getattr(torch, floor_dtype)
+        self._precisions = Precisions(model)
+        self._block = max(1, BLOCK_LOGITS // release.vocab_size)
+        takes = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in takes), _CACHE_NAMES[0])
+
+    @classmethod
+    def load(cls, folder: Path, release: Release, floor_dtype: Precision) -> Self:
+        model = load_model(folder, getattr(torch, release.dtype), best_device())
+        return cls(model, release, floor_dtype)
+
+    def exact(self, ids: Sequence[int], rows: int) -> Iterator[Tensor]:
+        return self._prefill(ids, rows, torch.float32)
+
+    def rounded(
+        self, ids: Sequence[int], rows: int, *, dither: bool = False, alter: Cast | None = None
+    ) -> Iterator[Tensor]:
+        """A pass in the floor's precision. With `dither` it rounds in a way of its own, which
+        nobody can predict."""
+        return self._prefill(ids, rows, self._rounded, alter, dither=dither)
+
+    def control(self, ids: Sequence[int], rows: int) -> Iterator[Tensor]:
+        """An honest decode of the same tokens with other arithmetic: unfused attention, which
+        rounds its scores, and a KV cache that is filled in steps."""
+        first = len(ids) - rows
+        step = min(self._block, _CONTROL_CHUNK, -(-rows // _CONTROL_STEPS))
+        starts = [*range(0, first, _CONTROL_CHUNK), *range(first, len(ids), step)]
+        cache = None
+        for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
+            keep = end - start if start >= first else 1
+            with self._unfused_attention():
+                logits, cache = self.step(self._tensor(ids[start:end]), cache, keep)
+            if start >= first:
+                yield logits[0]
+
+    def step(self, ids: Tensor, cache: Any, keep: int, **inputs: Tensor) -> tuple[Tensor, Any]:
+        """One step of an honest engine: the last logits [batch, keep, vocab], and the cache."""
+        state = {} if cache is None else {self._cache_name: cache}
+        with self._precisions.running_in(self._rounded):
+            output = self.model(ids, use_cache=True, logits_to_keep=keep, **state, **inputs)
+        cache = next(value for value in output.values() if isinstance(value, Cache))
+        return output.logits[:, -keep:].float(), cache
+
+    def _prefill(
+        self,
+        ids: Sequence[int],
+        rows: int,
+        dtype: torch.dtype,
+        alter: Cast | None = None,
+        *,
+        dither: bool = False,
+    ) -> Iterator[Tensor]:
+        # The head is fed one block at a time. Later blocks ride on a one-token pass, so that
+        # whatever the model does after its head, such as capping logits, is still its own code.
+        blocks: list[Tensor] = []
+
+        def feed_head(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            if not blocks:
+                blocks.extend(inputs[0][:, -rows:].split(self._block, dim=1))
+            return blocks.pop(0)
+
+        def run(ids: Sequence[int]) -> Tensor:
+            head: Any = self.model.get_output_embeddings()
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(self._precisions.running_in(dtype, alter))
+                stack.enter_context(head.register_forward_pre_hook(feed_head))
+                if dither:
+                    embedding = self.model.get_input_embeddings()
+                    stack.enter_context(embedding.register_forward_hook(_dither))
+                logits: Tensor = self.model(self._tensor(ids), use_cache=False).logits
+            return logits[0].float()
+
+        yield run(ids)
+        while blocks:
+            yield run(ids[:1])
+
+    @contextlib.contextmanager
+    def _unfused_attention(self) -> Iterator[None]:
+        before = self.model.config._attn_implementation
+        self.model.set_attn_implementation("eager")
+        try:
+            yield
+        finally:
+            self.model.set_attn_implementation(before)
+
+    def _tensor(self, ids: Sequence[int]) -> Tensor:
+        return torch.tensor([ids], device=self.model.device)
+
+
+def _dither(_module: nn.Module, _inputs: Any, embedded: Tensor) -> Tensor:
+    """Moves about a quarter of the features by one unit in the last place, after which every
+    rounding falls differently. Equal tokens move alike, because an engine's errors on a repeated
+    token are alike too, and add up."""
+    secret = torch.Generator().manual_seed(secrets.randbits(63))
+    nudge = torch.rand(embedded.shape[-1], generator=secret).to(embedded.device) - 0.5
+    return (embedded.float() * (1 + nudge * torch.finfo(embedded.dtype).eps)).to(embedded.dtype)
