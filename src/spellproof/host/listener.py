@@ -4,6 +4,7 @@ import contextlib
 import errno
 import socket
 import ssl
+import sys
 from collections.abc import AsyncIterator
 
 from aiohttp import web
@@ -14,6 +15,8 @@ LOOPBACK = "127.0.0.1"
 
 # Room for a burst of callers to connect at once; the kernel may cap it lower.
 _BACKLOG = 4096
+# Closing waits to flush, so without this a peer that never reads would keep its socket for ever.
+_UNREAD_MILLISECONDS = 120_000
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -25,6 +28,8 @@ def bind(host: str, port: int) -> socket.socket:
         raise SetupError(f"cannot listen on {host}: {error.strerror}") from None
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "linux":  # connections inherit it
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_MILLISECONDS)
         listener.bind(address)
     except OSError as error:
         listener.close()

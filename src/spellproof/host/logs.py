@@ -2,8 +2,8 @@
 
 import json
 import logging
-import sys
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Literal
 
 LogFormat = Literal["text", "json"]
@@ -38,8 +38,8 @@ class _Formatter(logging.Formatter):
         return "\n    ".join(map(printable, (head, *trace.splitlines())))
 
 
-def start_logging(program: str, form: LogFormat = "text") -> None:
-    handler = logging.StreamHandler(sys.stderr)
+def start_logging(program: str, form: LogFormat = "text", file: Path | None = None) -> None:
+    handler = logging.FileHandler(file, encoding="utf-8") if file else logging.StreamHandler()
     handler.setFormatter(_Formatter(program, form))
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("spellproof").setLevel(logging.INFO)

@@ -1,14 +1,15 @@
 """The shell that every command runs in: one way to fail, and one way to stop."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 import uvloop
@@ -63,6 +64,20 @@ def run_daemon(daemon: Callable[[asyncio.Event], Awaitable[_T]]) -> _T:
         return await daemon(stopping)
 
     return uvloop.run(main())
+
+
+@contextlib.asynccontextmanager
+async def in_background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run `duties` for as long as the block. The first to fail ends the block with its error."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(duty) for duty in duties]
+            yield
+            for task in tasks:
+                task.cancel()
+    except BaseExceptionGroup as failures:
+        first = failures.exceptions[0]
+        raise first from first.__cause__
 
 
 def _stop_when_orphaned(parent: int) -> None:

@@ -48,6 +48,27 @@ class Transcript(Struct, frozen=True, kw_only=True, omit_defaults=True):
             receipt=receipt,
         )
 
+    def is_signed(self, release: Release) -> bool:
+        """Whether the receipt is its miner's signature over exactly this transcript."""
+        if self.receipt is None or self.token_logprobs is None:
+            return False
+        job = Job(
+            id=self.receipt.job,
+            prompt_ids=self.prompt_ids,
+            resumed_ids=self.resumed_ids,
+            sampling=self.sampling,
+        )
+        try:
+            packed = evidence.pack(self.token_logprobs, self.top_ids, self.top_logprobs)
+        except ValueError:  # rows of the wrong shape
+            return False
+        # What is signed is the packed form, and all else must follow from that.
+        return (
+            self.receipt.release == release.id
+            and self.receipt.covers(job, self.token_ids, packed)
+            and self == self.of(job, self.token_ids, packed, release, self.receipt)
+        )
+
 
 def finish_of(job: Job, token_ids: list[int], release: Release) -> Finish | None:
     """Why these tokens complete the job, if they do. No miner is asked."""

@@ -21,7 +21,8 @@ class Order:
     key: int
     choices: Sequence[Choice]
     prompt_tokens: int  # as billed: a prompt that several choices share counts once
-    audit_first: bool = False  # hold each token back until an audit has passed it
+    # The caller is sent no text until `serve` has been left, which then waits for the audit.
+    audit_first: bool = False
 
 
 class Delivery(NamedTuple):
@@ -51,11 +52,12 @@ class Service(Protocol):
         """The id of the API key. Raises `CallerError` if it is unknown, revoked or expired."""
 
     def serve(self, order: Order) -> AbstractAsyncContextManager[Reply]:
-        """Entering reserves a slot for each choice, after a short queue at most, or raises
-        `CallerError` (429) or `ValidatorFault` (503).
+        """Entering reserves a slot, after a short queue at most, or raises `CallerError` (429)
+        or `ValidatorFault` (503). Further choices start as slots come free.
 
         Leaving, for any reason, cancels what still runs and commits usage and evidence. It raises
-        `ValidatorFault` if that fails, so the last event of a reply is sent only afterwards.
+        `ValidatorFault` if that fails, or if the order is `audit_first` and the audit does not
+        pass it, so the last event of a reply is sent only afterwards.
         """
 
     async def receipt(self, key: int, reply_id: str) -> dict[str, Any]:

@@ -1,0 +1,3 @@
+from spellproof.validator.cli import main
+
+main()

@@ -1,0 +1,99 @@
+"""Turns finished streams into records: what is charged, what is earned, and what is audited."""
+
+import logging
+import random
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from spellproof.validator.gateway.reply import LiveReply
+from spellproof.validator.gateway.stream import Stream
+from spellproof.validator.policy.pay import Prices
+from spellproof.validator.policy.scrutiny import Urgency, audit_rate, is_watched
+from spellproof.validator.policy.standing import Standing
+from spellproof.validator.store.records import Ending, Usage, Work
+
+log = logging.getLogger(__name__)
+
+
+class Books:
+    def __init__(
+        self,
+        release: str,
+        prices: Prices,
+        proven_rate: float,
+        standing: Callable[[str], Standing],
+        rng: random.Random,
+    ) -> None:
+        self.backlog = 0
+        self._release = release
+        self._prices = prices
+        self._proven_rate = proven_rate
+        self._standing = standing
+        self._rng = rng
+
+    def close(self, reply: LiveReply) -> tuple[Usage, list[Work]]:
+        """The prompt is billed once, so its pay is shared: among the choices by their prompts'
+        lengths, and within a choice by output. Miners therefore never earn more than was billed."""
+        order, ending, now = reply.order, reply.ending, time.time()
+        all_prompts = sum(len(choice.prompt_ids) for choice in order.choices)
+        caller_waits = order.audit_first and ending is Ending.FINISHED
+        jobs = []
+        for relay in reply.relays:
+            prompt = order.prompt_tokens * len(relay.choice.prompt_ids) // all_prompts
+            for stream in relay.clean:
+                billed = relay.tokens - len(stream.job.resumed_ids)
+                output = max(0, min(billed, len(stream.token_ids)))
+                work = replace(stream.work(order.id, now), choice=relay.index)
+                work = self._paid(work, output and prompt * output // relay.tokens, output)
+                urgency = Urgency.CALLER_WAITS if caller_waits else self._draw(stream.miner)
+                jobs.append(_queued(work, urgency))
+        if ending is Ending.FAILED:  # the caller pays only for what a miner is paid for
+            prompt = sum(work.prompt_tokens for work in jobs)
+            output = sum(work.output_tokens for work in jobs)
+        else:
+            prompt, output = order.prompt_tokens, sum(relay.tokens for relay in reply.relays)
+        usage = Usage(
+            reply=order.id,
+            key=order.key,
+            release=self._release,
+            at=now,
+            prompt_tokens=prompt,
+            completion_tokens=output,
+            cost=self._prices.cost(prompt, output),
+            ending=ending,
+        )
+        return usage, jobs
+
+    def unpaid(self, stream: Stream, reply: str | None, choice: int, urgency: Urgency) -> Work:
+        """Work that missed, or is unsigned. It is always audited, so a miss hides nothing."""
+        if stream.fault:
+            fields = {"miner": stream.miner, "reason": stream.fault.reason, "job": stream.job.id}
+            log.warning("soft miss: %s", stream.fault, extra=fields)
+        return _queued(replace(stream.work(reply, time.time()), choice=choice), urgency)
+
+    def probe(self, stream: Stream) -> Work:
+        """A probe earns like a caller's job, except on probation, where a new key is free."""
+        if not stream.clean:
+            return self.unpaid(stream, None, 0, Urgency.PROBE)
+        work = _queued(stream.work(None, time.time()), Urgency.PROBE)
+        if self._standing(stream.miner).owed_tokens or not stream.token_ids:
+            return work
+        return self._paid(work, len(stream.job.prompt_ids), len(stream.token_ids))
+
+    def _paid(self, work: Work, prompt: int, output: int) -> Work:
+        earned = self._prices.earnings(prompt, output)
+        return replace(work, prompt_tokens=prompt, output_tokens=output, earned=earned)
+
+    def _draw(self, miner: str) -> Urgency | None:
+        """Drawn only now that the job has ended, so nothing on the wire can have shown it."""
+        standing = self._standing(miner)
+        rate = audit_rate(standing, proven_rate=self._proven_rate, backlog=self.backlog)
+        if self._rng.random() >= rate:
+            return None
+        return Urgency.WATCHED if is_watched(standing) else Urgency.ROUTINE
+
+
+def _queued(work: Work, urgency: Urgency | None) -> Work:
+    return replace(work, urgency=urgency) if work.content.token_ids else work

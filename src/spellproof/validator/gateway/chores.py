@@ -1,0 +1,109 @@
+"""The gateway's slow rounds: settle epochs, delete old content, tell each miner its standing."""
+
+import asyncio
+import logging
+import random
+import time
+from collections import Counter
+
+from sqlalchemy import Connection
+
+from spellproof.audit.verdict import Outcome
+from spellproof.protocol.messages import Miss, Report
+from spellproof.validator.explain import explain
+from spellproof.validator.gateway.network import Network
+from spellproof.validator.policy.standing import Missed, Standing
+from spellproof.validator.settings import ValidatorSettings
+from spellproof.validator.store import epochs
+from spellproof.validator.store.database import Database, StoreError
+from spellproof.validator.store.log import latest_entries
+from spellproof.validator.store.members import note_sightings
+from spellproof.validator.store.work import purge
+
+log = logging.getLogger(__name__)
+
+ROUND_SECONDS = 2.0
+# Pay is summed over the open epoch's work, which is too much to do every round.
+PAY_SECONDS = 30.0
+MISSES_REPORTED = 10
+DETAIL_CHARACTERS = 200
+
+
+class Chores:
+    def __init__(self, settings: ValidatorSettings, network: Network, database: Database) -> None:
+        self._settings = settings
+        self._network = network
+        self._database = database
+        self._release = network.release.id
+        self._pay: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+        self._pay_due = 0.0
+        self._told: dict[object, object] = {}  # by link
+
+    async def run(self) -> None:
+        complaint = None
+        while True:
+            try:
+                await self._round()
+                complaint = None
+            except StoreError as error:
+                if str(error) != complaint:
+                    log.error("cannot settle pay or delete old content: %s", error)
+                complaint = str(error)
+            await asyncio.sleep(min(ROUND_SECONDS, self._settings.epoch_seconds))
+
+    async def _round(self) -> None:
+        now, in_turn = time.time(), self._network.recorder.in_turn
+        sightings = self._network.fleet.sightings(now)
+
+        def settle(db: Connection) -> list[int]:
+            note_sightings(db, sightings)
+            age = self._settings.epoch_seconds
+            epochs.close_epoch(db, now, older_than=age, rng=random.SystemRandom())
+            return epochs.settle_epochs(db, now)
+
+        for epoch in await in_turn(lambda database: database.write(settle)):
+            log.info("epoch %d is settled", epoch)
+            self._pay_due = 0.0
+        while await in_turn(lambda database: database.write(purge, now)):
+            pass
+        if time.monotonic() >= self._pay_due:
+            self._pay = await asyncio.to_thread(self._database.read, self._read_pay)
+            self._pay_due = time.monotonic() + PAY_SECONDS
+        await self._tell_miners(now)
+
+    def _read_pay(self, db: Connection) -> tuple[Counter[str], Counter[str]]:
+        unsettled: Counter[str] = Counter()
+        for line in epochs.unsettled_lines(db):
+            if line.release == self._release:
+                # Withheld pay shows only once it is settled, or it would reveal each flag.
+                unsettled[line.miner] += line.tally._replace(withheld=0).paid
+        return Counter(epochs.settled_pay(db, self._release)), unsettled
+
+    async def _tell_miners(self, now: float) -> None:
+        settled, unsettled = self._pay
+        told, self._told = self._told, {}
+        for link in list(self._network.fleet.links):
+            miner, standing = link.entry.address, link.standing
+            news = explain(standing, now), standing.incident_at, settled[miner], unsettled[miner]
+            if told.get(link) != news:
+                report = await asyncio.to_thread(
+                    self._database.read, self._report, miner, standing, now
+                )
+                if not link.report(report):
+                    continue
+            self._told[link] = news
+
+    def _report(self, db: Connection, miner: str, standing: Standing, now: float) -> Report:
+        entries = latest_entries(db, miner, self._release, Outcome.SOFT_MISS, limit=MISSES_REPORTED)
+        settled, unsettled = self._pay
+        return Report(
+            standing=standing.status(now),
+            explanation=explain(standing, now),
+            misses=[
+                Miss(event.at, event.reason, event.detail[:DETAIL_CHARACTERS])
+                for event in (entry.event for entry in entries)
+                if isinstance(event, Missed)
+            ],
+            settled_pay=settled[miner],
+            unsettled_pay=unsettled[miner],
+        )

@@ -1,0 +1,129 @@
+"""Keeps a link open to every miner in the registry, and each link's standing up to date."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from spellproof.host.registry import MinerEntry, Registry, changes
+from spellproof.protocol.faults import ProtocolError
+from spellproof.protocol.identity import Identity
+from spellproof.validator.gateway.dial import dial
+from spellproof.validator.gateway.link import Link
+from spellproof.validator.gateway.stream import Terms
+from spellproof.validator.policy.routing import Speed
+from spellproof.validator.policy.standing import Standing, Status
+from spellproof.validator.store.members import Sighting
+
+log = logging.getLogger(__name__)
+
+# The pause before dialling again doubles between these, so a restarted miner is soon back.
+FIRST_PAUSE_SECONDS = 0.1
+LONGEST_PAUSE_SECONDS = 2.0
+
+
+class Fleet:
+    def __init__(
+        self, identity: Identity, terms: Terms, registry: Registry, on_room: Callable[[Link], None]
+    ) -> None:
+        self.links: list[Link] = []
+        self._identity = identity
+        self._terms = terms
+        self._registry = registry
+        self._members = registry.read()
+        self._on_room = on_room
+        self._standings: Mapping[str, Standing] = {}
+        self._speeds: defaultdict[str, Speed] = defaultdict(Speed)
+        self._diallers: dict[MinerEntry, asyncio.Task[None]] = {}
+        self._notes: dict[str, str] = {}
+
+    def standing(self, address: str) -> Standing:
+        return self._standings.get(address) or Standing()
+
+    def update(self, standings: Mapping[str, Standing]) -> None:
+        self._standings = standings
+        for link in self.links:
+            self._apply_standing(link)
+
+    def sightings(self, now: float) -> list[Sighting]:
+        links = {link.entry: link for link in self.links}
+        return [
+            Sighting(
+                entry.address,
+                entry.name,
+                _describe(links[entry])
+                if entry in links
+                else self._notes.get(entry.address, "down"),
+                self._speeds[entry.address].value,
+                now,
+            )
+            for entry in self._members.miners
+        ]
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            self._follow(tasks)
+            async for members in changes(self._registry, self._members):
+                self._members = members
+                log.info("the registry now lists %d miners", len(members.miners))
+                self._follow(tasks)
+
+    def _follow(self, tasks: asyncio.TaskGroup) -> None:
+        listed = set(self._members.miners)
+        for entry in self._diallers.keys() - listed:
+            tasks.create_task(self._retire(entry, self._diallers.pop(entry)))
+        for entry in listed - self._diallers.keys():
+            self._diallers[entry] = tasks.create_task(self._keep_linked(entry))
+
+    async def _retire(self, entry: MinerEntry, dialler: asyncio.Task[None]) -> None:
+        """A miner that has left the registry finishes what it has begun."""
+        if link := next((link for link in self.links if link.entry == entry and link.open), None):
+            link.open = False
+            while link.streams:  # noqa: ASYNC110
+                await asyncio.sleep(FIRST_PAUSE_SECONDS)
+        dialler.cancel()
+
+    async def _keep_linked(self, entry: MinerEntry) -> None:
+        pause = FIRST_PAUSE_SECONDS
+        while True:
+            began = time.monotonic()
+            try:
+                await self._serve(entry)
+            except (OSError, ProtocolError) as error:
+                self._note(entry, f"down: {error}")
+            lasted = time.monotonic() - began > LONGEST_PAUSE_SECONDS
+            pause = FIRST_PAUSE_SECONDS if lasted else min(2 * pause, LONGEST_PAUSE_SECONDS)
+            await asyncio.sleep(pause)
+
+    async def _serve(self, entry: MinerEntry) -> None:
+        async with dial(entry, self._identity, self._terms.release.id) as (socket, grant):
+            speed = self._speeds[entry.address]
+            link = Link(socket, entry, grant, self._terms, speed, self._on_room)
+            self._notes.pop(entry.address, None)
+            log.info("link open", extra={"miner": entry.name, "slots": grant.slots})
+            self.links.append(link)
+            try:
+                self._apply_standing(link)
+                self._note(entry, f"down: {await link.serve()}")
+            finally:
+                self.links.remove(link)
+
+    def _apply_standing(self, link: Link) -> None:
+        link.standing = self.standing(link.entry.address)
+        status, was_ready = link.standing.status(time.time()), link.ready
+        link.ready = status is Status.READY
+        if status is Status.QUARANTINED:
+            link.recall()
+        elif link.ready and not was_ready:
+            self._on_room(link)
+
+    def _note(self, entry: MinerEntry, note: str) -> None:
+        if self._notes.get(entry.address) != note:
+            self._notes[entry.address] = note
+            log.warning("link %s", note, extra={"miner": entry.name})
+
+
+def _describe(link: Link) -> str:
+    slots = link.grant.slots
+    return f"up, {len(link.streams)} of {slots} slots in use" if slots else "draining"

@@ -1,0 +1,130 @@
+"""The validator's settings. Each is also a flag, with its description as the help."""
+
+from pathlib import Path
+
+from pydantic import Field, SecretStr, field_validator
+
+from spellproof.host.files import default_state
+from spellproof.host.listener import LOOPBACK
+from spellproof.host.logs import LogFormat
+from spellproof.host.settings import Place, Settings
+from spellproof.validator.policy.pay import Prices
+from spellproof.validator.policy.scrutiny import DEFAULT_AUDIT_RATE
+
+# A credit a token, which keeps every sum far inside 64 bits.
+_HIGHEST_PRICE = 10**6
+
+
+class ValidatorSettings(Settings):
+    state: Place = Field(
+        default_factory=lambda: default_state("validator"),
+        description="The folder for the key and the database. "
+        "[default: ~/.local/state/spellproof/validator]",
+    )
+    registry: Place | None = Field(
+        None, description="The file that lists the miners. [default: STATE/registry.toml]"
+    )
+    host: str = Field(LOOPBACK, description="The address that callers connect to.")
+    port: int = Field(8000, ge=1, le=65535, description="The port that callers connect to.")
+    log_format: LogFormat = Field("text", description="The form of log lines: text or json.")
+
+    model: str | None = Field(
+        None, description="A name on the hub, or a folder. [default: the last one, or SmolLM2]"
+    )
+    release: Place | None = Field(
+        None, description="A release file, which the model's files must match."
+    )
+    calibration: Place | None = Field(
+        None, description="A calibration file. [default: the release's own, or a quick one]"
+    )
+    served_name: str | None = Field(
+        None, description="What callers put in `model`. [default: the release's repository]"
+    )
+    chat_template: Place | None = Field(
+        None, description="A Jinja file to use in place of the model's own template."
+    )
+
+    audit_workers: int = Field(
+        1, ge=0, le=64, description="Audit processes to start. With none, no weights are fetched."
+    )
+    audit_threads: int | None = Field(
+        None, ge=1, description="CPU threads of each audit process. [default: one per core]"
+    )
+    audit_rate: float = Field(
+        DEFAULT_AUDIT_RATE, gt=0, le=1, description="The share of a proven miner's jobs to audit."
+    )
+    audit_wait_seconds: float = Field(
+        300, gt=0, description="How long an `audit_first` reply waits for its verdict."
+    )
+    probe_seconds: float = Field(
+        300, gt=0, description="The mean time between routine probes of each miner."
+    )
+
+    queue_size: int = Field(256, ge=0, description="Requests that may wait for a slot.")
+    queue_seconds: float = Field(2, ge=0, description="How long they wait before a 429.")
+    failover_seconds: float = Field(
+        10, ge=0, description="How long a broken reply waits when no miner could continue it."
+    )
+    stall_seconds: float = Field(15, gt=0, description="How long a miner may be silent.")
+    slowest_output: float = Field(
+        1, gt=0, description="Tokens per second that each stream must keep up."
+    )
+    slowest_prefill: float = Field(
+        100, gt=0, description="Prompt tokens per second that time-outs allow for."
+    )
+    reader_seconds: float = Field(
+        60, gt=0, description="How long a caller may read nothing before it is dropped."
+    )
+    drain_seconds: float = Field(60, ge=0, description="Time for open replies after SIGTERM.")
+
+    prompt_price: int = Field(
+        100, ge=0, le=_HIGHEST_PRICE, description="Credits per million prompt tokens."
+    )
+    output_price: int = Field(
+        400, ge=0, le=_HIGHEST_PRICE, description="Credits per million output tokens."
+    )
+    miner_percent: int = Field(80, ge=0, lt=100, description="The miner's share of those prices.")
+    epoch_seconds: float = Field(3600, gt=0, description="How often pay is settled.")
+    retention_seconds: float = Field(
+        3600, ge=0, description="How long prompts and replies are kept for audit and receipts."
+    )
+
+    @property
+    def prices(self) -> Prices:
+        return Prices(self.prompt_price, self.output_price, self.miner_percent)
+
+    @property
+    def registry_file(self) -> Path:
+        return self.registry or self.state / "registry.toml"
+
+
+class LocalSettings(ValidatorSettings):
+    """For `local`, where every process shares a few cores and so is given more time."""
+
+    state: Place = Field(
+        default_factory=lambda: default_state("local"),
+        description="The folder for keys, logs and the database. "
+        "[default: ~/.local/state/spellproof/local]",
+    )
+    miners: int = Field(2, ge=1, le=64, description="Miner processes to start.")
+    api_key: SecretStr | None = None
+    stall_seconds: float = Field(60, gt=0)
+    slowest_output: float = Field(0.1, gt=0)
+    slowest_prefill: float = Field(10, gt=0)
+    queue_seconds: float = Field(30, ge=0)
+    drain_seconds: float = Field(5, ge=0)
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: SecretStr | None) -> SecretStr | None:
+        if key and not all("!" <= char <= "~" for char in key.get_secret_value()):
+            raise ValueError("an API key is printable ASCII with no spaces")
+        return key
+
+    def for_validator(self, threads: int) -> ValidatorSettings:
+        """`local` writes its own registry, and so never touches an operator's."""
+        values = self.model_dump(exclude={"miners", "api_key"})
+        values["registry"] = self.state / "local-registry.toml"
+        values["audit_threads"] = self.audit_threads or threads
+        values["audit_workers"] = max(1, self.audit_workers)
+        return ValidatorSettings.model_validate(values)

@@ -1,0 +1,1 @@
+"""Everything that outlives a process. Each function runs in its caller's transaction."""

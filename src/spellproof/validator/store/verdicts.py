@@ -1,0 +1,64 @@
+"""All that follows from a verdict, in one transaction."""
+
+from sqlalchemy import Connection, delete, select, update
+
+from spellproof.audit.verdict import Outcome, Verdict
+from spellproof.validator.policy.scrutiny import LOOK_BACK_JOBS, Urgency
+from spellproof.validator.policy.standing import Judged, Standing
+from spellproof.validator.store import log, queue
+from spellproof.validator.store.schema import audits, contents, epochs, events, work
+from spellproof.validator.store.work import StoredWork
+
+# A flagged transcript may yet become the evidence of a strike.
+SUSPECT_RETENTION_SECONDS = 30 * 86400.0
+
+
+def judge(
+    db: Connection, job: StoredWork, verdict: Verdict, now: float
+) -> tuple[Standing, Standing] | None:
+    """Returns the standing before and after, unless the verdict is void or another came first."""
+    if verdict.outcome is Outcome.VOID:
+        queue.retry_later(db, job.number, verdict.note, now)
+        return None
+    if not db.execute(delete(audits).where(audits.c.work == job.number)).rowcount:
+        return None
+    event = Judged(
+        at=now,
+        started_at=job.started_at,
+        verdict=verdict,
+        probe=job.reply is None,
+        clean=job.miss is None,
+    )
+    before, after = log.append(db, job.miner, job.release, event, job.number)
+    flagged = verdict.outcome is Outcome.SUSPECT
+    result = {"verdict": log.as_json(verdict), "withheld": flagged and after.withholds}
+    db.execute(update(work).where(work.c.number == job.number).values(result))
+    if flagged:
+        kept = update(contents).where(contents.c.work == job.number)
+        db.execute(kept.values(keep_until=now + SUSPECT_RETENTION_SECONDS))
+    if after.strikes > before.strikes:
+        _keep_evidence(db, job)
+    elif after.watch and not before.watch:
+        _look_back(db, job)
+    return before, after
+
+
+def _keep_evidence(db: Connection, job: StoredWork) -> None:
+    flagged = select(events.c.work).where(
+        events.c.miner == job.miner,
+        events.c.release == job.release,
+        events.c.kind == Outcome.SUSPECT,
+    )
+    db.execute(update(contents).where(contents.c.work.in_(flagged)).values(keep_until=None))
+
+
+def _look_back(db: Connection, job: StoredWork) -> None:
+    unsettled = select(epochs.c.number).where(epochs.c.settled_at.is_(None))
+    passed_over = select(work.c.number).where(
+        work.c.epoch.in_(unsettled),
+        work.c.miner == job.miner,
+        work.c.release == job.release,
+        queue.auditable(),
+    )
+    latest = db.scalars(passed_over.order_by(work.c.number.desc()).limit(LOOK_BACK_JOBS)).all()
+    queue.enqueue(db, latest, Urgency.WATCHED)

@@ -1,0 +1,97 @@
+"""An audit worker: it leases a job, audits the transcript, and logs the verdict."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from typing import Protocol
+
+from spellproof.audit.verdict import Outcome, Verdict
+from spellproof.protocol.release import Release
+from spellproof.protocol.transcript import Transcript
+from spellproof.validator.explain import explain
+from spellproof.validator.store import queue
+from spellproof.validator.store.database import Database, StoreError
+from spellproof.validator.store.verdicts import judge
+from spellproof.validator.store.work import StoredWork, work_numbered
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 0.1
+RETRY_SECONDS = 2.0
+
+
+class Auditor(Protocol):
+    def audit(self, transcript: Transcript, *, probe: bool) -> Verdict: ...
+
+
+class Worker:
+    def __init__(self, database: Database, release: Release, auditor: Auditor) -> None:
+        self._database = database
+        self._release = release
+        self._auditor = auditor
+
+    def run(self) -> None:
+        """A signal may end it anywhere: a verdict is one transaction, and a lease runs out."""
+        log.info("ready to audit", extra={"release": self._release.id})
+        while True:
+            try:
+                if not self.audit_next():
+                    time.sleep(IDLE_SECONDS)
+            except StoreError as error:
+                log.error("cannot audit: %s", error)
+                time.sleep(RETRY_SECONDS)
+
+    def audit_next(self) -> bool:
+        """Returns whether there was a job."""
+        database, release = self._database, self._release.id
+        if database.read(queue.next_due, release, time.time()) is None:
+            return False
+        number = database.write(queue.lease, release, time.time())
+        if number is None:
+            return False
+        work = database.read(work_numbered, number)
+        with self._holding(number):
+            verdict = self._verdict(work)
+        now = time.time()
+        change = database.write(judge, work, verdict, now)
+        fields = {"miner": work.miner, "job": work.job}
+        if verdict.outcome is Outcome.VOID:
+            log.critical("an audit is void and will be retried: %s", verdict.note, extra=fields)
+        elif verdict.outcome is Outcome.SUSPECT:
+            checks = ", ".join(sorted({finding.check for finding in verdict.findings}))
+            log.warning("suspect transcript: %s", checks, extra=fields)
+        if change and change[0].status(now) != (status := change[1].status(now)):
+            log.info("now %s. %s", status, explain(change[1], now), extra={"miner": work.miner})
+        return True
+
+    def _verdict(self, work: StoredWork) -> Verdict:
+        if work.content is None:  # another worker judged it, and it was deleted, since the lease
+            return Verdict(outcome=Outcome.VOID, note="the transcript is gone")
+        transcript = work.content.transcript(self._release, work.receipt)
+        try:
+            return self._auditor.audit(transcript, probe=work.reply is None)
+        except Exception as error:  # whatever broke the reference, it was not the miner's doing
+            log.exception("the reference failed")
+            return Verdict(
+                outcome=Outcome.VOID, note=f"the reference raised {type(error).__name__}"
+            )
+
+    @contextlib.contextmanager
+    def _holding(self, number: int) -> Iterator[None]:
+        """Renew the lease for as long as this process lives."""
+        done = threading.Event()
+
+        def renew() -> None:
+            while not done.wait(queue.LEASE_SECONDS / 3):
+                with contextlib.suppress(StoreError):
+                    self._database.write(queue.renew, number, time.time())
+
+        renewer = threading.Thread(target=renew, daemon=True)
+        renewer.start()
+        try:
+            yield
+        finally:
+            done.set()
+            renewer.join()
