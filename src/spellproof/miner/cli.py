@@ -7,11 +7,11 @@ import typer
 from pydantic import ValidationError
 
 from spellproof.host.files import load_identity
+from spellproof.host.flags import with_settings
 from spellproof.host.program import command_line, run_command_line
 from spellproof.host.registry import MinerEntry
 from spellproof.host.registry import entry as registry_entry
 from spellproof.host.settings import describe
-from spellproof.miner.flags import with_settings
 from spellproof.miner.settings import MinerSettings, url_of
 from spellproof.miner.status import read_status, render
 from spellproof.protocol.faults import SetupError

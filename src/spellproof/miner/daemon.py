@@ -18,7 +18,7 @@ from spellproof.miner.grants import share
 from spellproof.miner.link import Link
 from spellproof.miner.metrics import Metrics
 from spellproof.miner.settings import DRAIN_SECONDS, url_of
-from spellproof.miner.status import View
+from spellproof.miner.status import View, storable
 from spellproof.miner.wire import CLOSE_SECONDS, Wire
 from spellproof.protocol.faults import ProtocolError
 from spellproof.protocol.handshake import NONCE_BYTES, MinerHandshake
@@ -188,7 +188,7 @@ class Miner:
         _, last = self._reports.get(validator.address, (None, None))
         if last is None or last.standing != report.standing:
             log.info("standing: %s", report.standing, extra={"validator": validator.name})
-        self._reports[validator.address] = time.time(), report
+        self._reports[validator.address] = time.time(), storable(report)
         self.metrics.note_report(validator.name, report)
 
     async def _follow_registry(self, members: Members) -> None:

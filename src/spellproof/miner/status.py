@@ -1,5 +1,6 @@
 """What a miner knows of its own standing, kept in its state folder for its operator."""
 
+import math
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Literal
 import msgspec
 import psutil
 from msgspec import Struct
+from msgspec.structs import replace
 
 from spellproof.host.files import read_text, write_private
 from spellproof.host.logs import printable
@@ -15,6 +17,7 @@ from spellproof.protocol.faults import SetupError
 from spellproof.protocol.messages import Report
 
 _FILE = "status.json"
+_NO_TIME = -1e18  # before any calendar
 
 
 class View(Struct, frozen=True):
@@ -40,6 +43,14 @@ class Status(Struct, frozen=True, kw_only=True):
     validators: list[View]
 
 
+def storable(report: Report) -> Report:
+    """JSON has no NaN or infinity, and a validator can send any number as a time."""
+    misses = [
+        miss if math.isfinite(miss.at) else replace(miss, at=_NO_TIME) for miss in report.misses
+    ]
+    return replace(report, misses=misses)
+
+
 def write_status(state: Path, status: Status) -> None:
     write_private(state / _FILE, msgspec.json.encode(status))
 
@@ -55,8 +66,8 @@ def read_status(state: Path) -> Status:
         raise SetupError(f"{path} is not a miner's status: {error}") from None
     if _is_running(status):
         return status
-    views = [msgspec.structs.replace(view, links=0, slots=0) for view in status.validators]
-    return msgspec.structs.replace(status, state="stopped", validators=views)
+    views = [replace(view, links=0, slots=0) for view in status.validators]
+    return replace(status, state="stopped", validators=views)
 
 
 def _is_running(status: Status) -> bool:
@@ -102,5 +113,5 @@ def _describe(view: View) -> Iterator[str]:
 def _time(at: float) -> str:
     try:
         return f"{datetime.fromtimestamp(at, UTC):%Y-%m-%d %H:%M:%S} UTC"
-    except (ValueError, OverflowError, OSError):  # a validator can send any number
+    except (ValueError, OverflowError, OSError):
         return "an unknown time"

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from spellproof.host.flags import with_settings
 from spellproof.host.program import command_line, run_command_line
-from spellproof.miner.flags import with_settings
 from spellproof.miner.settings import MinerSettings
 from spellproof.protocol.faults import SetupError
 
