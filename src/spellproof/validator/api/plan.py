@@ -18,7 +18,7 @@ from spellproof.validator.api import limits
 from spellproof.validator.api.body import Fields, convert, invalid, missing, parse_object
 from spellproof.validator.api.messages import ChatMessage
 from spellproof.validator.api.model import ServedModel
-from spellproof.validator.api.unsupported import refuse_unsupported
+from spellproof.validator.api.unsupported import refuse_unsupported, unsupported
 from spellproof.validator.service import Choice
 from spellproof.validator.text.assembler import TextRules
 from spellproof.validator.text.holdback import Markers
@@ -35,11 +35,12 @@ class StreamOptions(Struct, frozen=True):
 
 
 class Options(Struct, kw_only=True):
-    """The fields of both endpoints, but for those of `Sampling`."""
+    """The fields of both endpoints, but for most of `Sampling`."""
 
     model: str = ""
     n: Annotated[int, Meta(ge=1, le=limits.MAX_CHOICES)] = 1
-    best_of: int | None = None
+    best_of: int = 1
+    top_p: float = 1.0  # one more value than `Sampling` takes
     max_tokens: _Positive | None = None
     max_completion_tokens: _Positive | None = None
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=limits.MAX_STOPS)] = ""
@@ -57,7 +58,7 @@ class _ChatRequest(Options, kw_only=True):
 
 class _CompletionRequest(Options, kw_only=True):
     prompt: str | Annotated[list[int | str | list[int]], Meta(min_length=1)]
-    logprobs: _TopCount | None = None
+    logprobs: _TopCount | bool = False  # a count, in which 0 asks for the chosen token's alone
     echo: bool = False
 
 
@@ -93,7 +94,8 @@ def plan_completion(body: bytes, model: ServedModel) -> Plan:
     fields = _fields(body, "prompt", {"top_logprobs": (0,), "add_special_tokens": (True,)})
     request = convert(fields, _CompletionRequest)
     sampling = _settings(fields, request, model)
-    if request.echo and request.logprobs is not None:
+    top_logprobs = None if request.logprobs is False else int(request.logprobs)
+    if request.echo and top_logprobs is not None:
         raise CallerError(
             "'echo' is not supported together with 'logprobs', as prompts are not scored.",
             code="unsupported_parameter",
@@ -103,26 +105,26 @@ def plan_completion(body: bytes, model: ServedModel) -> Plan:
     if len(batch) * request.n > limits.MAX_CHOICES:
         raise invalid("prompt", f"prompts times 'n' is over the limit of {limits.MAX_CHOICES}")
     prompts = [_continuation(prompt, request.echo, model) for prompt in batch]
-    return _plan(request, sampling, prompts, request.logprobs, model)
+    return _plan(request, sampling, prompts, top_logprobs, model)
 
 
-def _fields(body: bytes, required: str, unsupported: dict[str, tuple[object, ...]]) -> Fields:
+def _fields(body: bytes, required: str, also_unsupported: dict[str, tuple[object, ...]]) -> Fields:
     fields = {name: value for name, value in parse_object(body).items() if value is not None}
     if required not in fields:
         raise missing(required)
-    refuse_unsupported(fields, also=unsupported)
+    refuse_unsupported(fields, also_unsupported)
     return fields
 
 
 def _settings(fields: Fields, options: Options, model: ServedModel) -> Sampling:
     """The caller's sampling settings, with as many tokens as it allows in an empty context."""
     model.check_name(options.model or model.name)
-    if options.best_of not in (None, 1, options.n):
-        refuse_unsupported({"best_of": options.best_of}, also={"best_of": (options.n,)})
+    if options.best_of not in (1, options.n):
+        raise unsupported("best_of", (options.n,))
     context = model.release.context_length
     wanted = options.max_completion_tokens or options.max_tokens or context
     fields = fields | {"max_tokens": min(wanted, context)}
-    if fields.get("top_p") == 0:  # OpenAI takes it to mean the best token alone; vLLM refuses it
+    if options.top_p == 0:  # OpenAI takes it to mean the best token alone; vLLM refuses it
         fields |= {"top_p": 1, "top_k": 1}
     sampling = convert(fields, Sampling)
     for param, ids, most in (

@@ -56,9 +56,13 @@ def refuse_unsupported(fields: Fields, also: dict[str, tuple[object, ...]]) -> N
         if harmless is None or value in harmless:
             continue
         if name not in _SWITCHES or fields.get(_SWITCHES[name]) != "none":
-            choices = "".join(f", or send {json.dumps(choice)}" for choice in harmless)
-            raise CallerError(
-                f"'{name}' is not supported. Leave it out{choices}.",
-                code="unsupported_parameter",
-                param=name,
-            )
+            raise unsupported(name, harmless)
+
+
+def unsupported(name: str, harmless: tuple[object, ...]) -> CallerError:
+    others = "".join(f", or send {json.dumps(value)}" for value in harmless)
+    return CallerError(
+        f"'{name}' is not supported. Leave it out{others}.",
+        code="unsupported_parameter",
+        param=name,
+    )
