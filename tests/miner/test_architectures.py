@@ -4,11 +4,12 @@ import torch
 from spellproof.miner import torch_engine
 from spellproof.miner.runtime import fused, packed
 from tests.miner.tiny import (
+    HONEST_RATIO,
     assert_honest,
     collect,
     collect_all,
     engine_for,
-    evidence_errors,
+    noise_ratio,
     prompt,
     tiny_model,
 )
@@ -43,6 +44,7 @@ BATCHED = [
 ]
 LINEAR_HEADS = {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 8}
 UNBATCHED = [
+    ("bamba", {"attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_state": 4}),
     ("bloom", {}),
     ("gemma2", MIXED),
     ("mamba", {"state_size": 4}),
@@ -78,20 +80,15 @@ def test_every_batched_architecture_is_compared_with_its_stock_model():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("kind", ["gemma2", "mamba", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["bamba", "gemma2", "mamba", "qwen3_5_text"])
 def test_an_unbatched_model_still_uses_its_cache(kind, dtype):
     assert engine_for(tiny_model(kind, dtype, **dict(UNBATCHED)[kind])).runner.remembers
 
 
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
 async def test_bfloat16_is_no_noisier_than_the_stock_model_in_bfloat16(kind):
-    coarse = tiny_model(kind, torch.bfloat16)
-    exact = tiny_model(kind, torch.bfloat16).float()
-    asked = job(prompt(30), max_tokens=64)
-    tokens = await collect(engine_for(coarse), asked)
-    stock = await collect(engine_for(exact), asked)
-    floor = evidence_errors(coarse, asked, stock).mean()
-    assert evidence_errors(exact, asked, tokens).mean() < 1.2 * floor
+    model, asked = tiny_model(kind, torch.bfloat16), job(prompt(30), max_tokens=64)
+    assert noise_ratio(model, asked, await collect(engine_for(model), asked)) < HONEST_RATIO
 
 
 def test_the_context_ends_where_rotations_would_change():

@@ -17,13 +17,13 @@ from spellproof.miner.torch_engine import TorchEngine, load_for_serving
 from spellproof.protocol import evidence
 from spellproof.protocol.faults import SetupError
 from tests.miner.tiny import (
+    HONEST_RATIO,
     assert_honest,
     collect,
     collect_all,
     engine_for,
-    evidence_errors,
+    noise_ratio,
     prompt,
-    stock_logits,
     tiny_model,
 )
 from tests.miner.validator import job
@@ -189,13 +189,10 @@ def test_a_cpu_without_bfloat16_computes_in_float32(checkpoint, release, monkeyp
 
 @pytest.mark.model
 async def test_the_real_model_stays_within_its_own_rounding(checkpoint, release, vocabulary):
-    text = "<|im_start|>user\nName the capital of France.<|im_end|>\n<|im_start|>assistant\n"
+    text = "<|im_start|>user\nDescribe the capital of France.<|im_end|>\n<|im_start|>assistant\n"
     ids = Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json")).encode(text).ids
-    asked = job(ids, max_tokens=24, temperature=0)
+    asked = job(ids, max_tokens=48, temperature=0)
     tokens = await collect(TorchEngine.load(checkpoint, release, MinerSettings()), asked)
     assert b"Paris" in b"".join(token.spelling for token in tokens)
     stock = load_model(checkpoint.folder, torch.bfloat16, torch.device("cpu"))
-    coarse = stock_logits(stock, asked, tokens).log_softmax(-1)
-    top = stock_logits(exact := stock.float(), asked, tokens).log_softmax(-1).topk(evidence.TOP)
-    floor = (coarse.gather(-1, top.indices) - top.values).abs().amax(-1).mean()
-    assert evidence_errors(exact, asked, tokens).mean() < 1.25 * floor
+    assert noise_ratio(stock, asked, tokens) < HONEST_RATIO

@@ -25,6 +25,8 @@ SIZES = {
     "eos_token_id": 0,
 }
 TINY_RELEASE = RELEASE.model_copy(update={"context_length": 1024, "end_of_turn_ids": ()})
+# Stock decoding in bfloat16 gives noise ratios up to 1.10, and 8-bit weights from 1.43.
+HONEST_RATIO = 1.2
 
 
 def tiny_model(kind="llama", dtype=torch.float32, **config):
@@ -68,6 +70,15 @@ def evidence_errors(model, job, tokens):
     reported = torch.cat([torch.tensor(rows["logprob"].tolist())[:, None], top], 1)
     misranked = (top - logprobs.topk(evidence.TOP).values).abs().amax(-1)
     return (reported - logprobs.gather(-1, ids)).abs().amax(-1).maximum(misranked)
+
+
+def noise_ratio(model, job, tokens) -> float:
+    """The evidence's error over that of the 16-bit `model` itself, both against float32."""
+    rows = evidence.unpack(b"".join(token.evidence for token in tokens))
+    ids, reported = (torch.tensor(rows[name].tolist()) for name in ("top_ids", "top_logprobs"))
+    coarse = stock_logits(model, job, tokens).gather(-1, ids)
+    exact = stock_logits(copy.deepcopy(model).float(), job, tokens).gather(-1, ids)
+    return float(((reported - exact).std(-1) / (coarse - exact).std(-1)).log().mean().exp())
 
 
 def stock_draws(model, job, tokens) -> list[int]:

@@ -47,7 +47,7 @@ class StockRunner:
         for sequence, start, end in chunks:
             if self.remembers:
                 state = self._states.setdefault(sequence, {})
-                rows.append(self._continue(state, sequence.ids[start:end]))
+                rows.append(self._continue(state, sequence.ids[start:end], start))
             else:
                 rows.append(self._call(sequence.ids[:end], use_cache=False).logits[0, -1])
             sequence.cached = end
@@ -56,8 +56,12 @@ class StockRunner:
     def release(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
 
-    def _continue(self, state: dict[str, object], ids: list[int]) -> Tensor:
-        output = self._call(ids, use_cache=True, **state)
+    def _continue(self, state: dict[str, object], ids: list[int], start: int) -> Tensor:
+        arguments = dict(state)
+        if "position_ids" in self._arguments:  # not every model counts on from its cache
+            positions = torch.arange(start, start + len(ids), device=self._model.device)
+            arguments["position_ids"] = positions[None]
+        output = self._call(ids, use_cache=True, **arguments)
         if name := next((name for name in _STATE_NAMES if name in output), None):
             state[name] = output[name]
         logits: Tensor = output.logits[0, -1]
@@ -76,7 +80,7 @@ class StockRunner:
         for start, end in zip((0, *ends), ends, strict=False):
             for text, state in zip(texts, states, strict=True):
                 try:
-                    logits = self._continue(state, text[start:end]).float()
+                    logits = self._continue(state, text[start:end], start).float()
                 except Exception:  # noqa: BLE001 (an architecture may raise anything)
                     return False
                 if start:
