@@ -45,6 +45,7 @@ class FakeService:
 
     def __init__(self):
         self.ready_miners = 2
+        self.rooms = {}
         self.script = None  # by default, each choice says "Hi"
         self.on_entering = []
         self.on_leaving = []
@@ -53,6 +54,9 @@ class FakeService:
         self.delivered = 0
         self.entered = asyncio.Event()
         self.left = asyncio.Event()
+
+    def room(self, release):
+        return self.rooms.get(release, 0)
 
     async def authenticate(self, secret):
         if secret != KEY:
@@ -167,12 +171,12 @@ async def events(response) -> list:
 
 
 @contextlib.asynccontextmanager
-async def running(model, patience=None):
+async def running(*models, patience=None):
     service = FakeService()
     socket = listener.bind(listener.LOOPBACK, 0)
     url = f"http://{listener.LOOPBACK}:{socket.getsockname()[1]}"
     async with (
-        listener.serve(make_app(service, model, patience), socket),
+        listener.serve(make_app(service, models, patience), socket),
         aiohttp.ClientSession(url, headers={"Authorization": f"Bearer {KEY}"}) as http,
     ):
         yield Api(service, http, url)

@@ -19,7 +19,7 @@ KEEP_ALIVE = b": keep-alive\n\n"
 
 @pytest.fixture
 async def hasty(model):
-    async with running(model, Patience(keep_alive=0.01, plain_keep_alive=0.01)) as api:
+    async with running(model, patience=Patience(keep_alive=0.01, plain_keep_alive=0.01)) as api:
         yield api
 
 
@@ -42,20 +42,6 @@ async def test_health_follows_the_ready_miners(api, miners, status):
     api.service.ready_miners = miners
     response = await api.http.get("/health")
     assert (response.status, (await response.json())["ready_miners"]) == (status, miners)
-
-
-async def test_models_give_their_context_length(api):
-    async with api.client(_strict_response_validation=True) as client:
-        [listed] = (await client.models.list()).data
-        assert await client.models.retrieve("org/smol") == listed
-    assert (listed.id, listed.context_length) == ("org/smol", 8192)
-
-
-async def test_unknown_model_is_a_404_that_names_the_served_one(api):
-    for response in (await api.post(model="gpt-4"), await api.http.get("/v1/models/gpt-4")):
-        error = (await response.json())["error"]
-        assert (response.status, error["code"]) == (404, "model_not_found")
-        assert "org/smol" in error["message"]
 
 
 async def test_receipt_is_found_by_the_id_of_the_reply(api):

@@ -31,6 +31,11 @@ def user(content):
     return [{"role": "user", "content": content}]
 
 
+def calling(arguments, times):
+    call = {"function": {"name": "scale", "arguments": arguments}}
+    return [{"role": "assistant", "tool_calls": [call] * times}]
+
+
 async def refusal(api, response, status=400):
     error = (await response.json())["error"]
     assert (response.status, api.service.orders) == (status, []), error
@@ -76,6 +81,7 @@ async def test_top_p_of_zero_keeps_the_best_token(api):
         ({}, CONTEXT - 3),
         ({"max_tokens": 10**30}, CONTEXT - 3),
         ({"max_tokens": 5}, 5),
+        ({"max_tokens": 5.0}, 5),
         ({"max_tokens": 5, "max_completion_tokens": 7}, 7),
     ],
 )
@@ -88,6 +94,7 @@ async def test_prompt_must_leave_room_for_one_token(api):
     error = await refusal(api, await api.post(COMPLETIONS, prompt=[5] * CONTEXT, stream=True))
     assert error["code"] == "context_length_exceeded"
     assert f"maximum context length is {CONTEXT} tokens" in error["message"]
+    assert "prompt is too long" in error["message"]
     order = await api.order(COMPLETIONS, prompt=[5] * (CONTEXT - 1))
     assert order.choices[0].sampling.max_tokens == 1
 
@@ -138,8 +145,7 @@ async def test_tool_history_renders_with_no_none_or_null(api, vocabulary):
 
 @pytest.mark.parametrize(("sent", "given"), [('{"by": 3}', {"by": 3}), ("", {}), ('{"b', '{"b')])
 def test_templates_get_tool_arguments_as_an_object_where_they_are_one(sent, given):
-    call = {"function": {"name": "scale", "arguments": sent}}
-    message = msgspec.convert({"role": "assistant", "tool_calls": [call]}, ChatMessage)
+    [message] = msgspec.convert(calling(sent, 1), list[ChatMessage])
     assert message.for_template("")["tool_calls"][0]["function"]["arguments"] == given
 
 
@@ -178,6 +184,7 @@ async def test_field_that_we_cannot_honour_is_refused_by_name(api, path, fields)
         ({"temperature": 10**400}, "temperature"),
         ({"seed": 2**63}, "seed"),
         ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": 5.5}, "max_tokens"),
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"n": limits.MAX_CHOICES + 1}, "n"),
         ({"stop": ["a"] * (limits.MAX_STOPS + 1)}, "stop"),
@@ -197,6 +204,8 @@ async def test_field_that_we_cannot_honour_is_refused_by_name(api, path, fields)
         ({"messages": [*HELLO, {"role": "user"}]}, "messages[1].content"),
         ({"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type"),
         ({"messages": user([{"type": "text"}])}, "messages[0].content[0].text"),
+        ({"messages": calling("{}", limits.MAX_TOOL_CALLS + 1)}, "messages"),
+        ({"messages": calling("0," * (limits.MAX_JSON_VALUES // 2), 3)}, "messages"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),
         ({"prompt": [[]]}, "prompt"),
@@ -219,6 +228,8 @@ async def test_bad_value_is_a_400_that_names_it_before_any_event(api, fields, pa
         (b'{"messages": [}', "not valid JSON"),
         (b'{"temperature": NaN}', "not valid JSON"),
         (b'{"messages": [{"role": "user", "content": "\\ud83e cut in two"}]}', "surrogate"),
+        (b'{"messages": [{"role": "user", "content": "cut in two \\ud83e"}]}', "surrogate"),
+        (b'{"messages": [{"role": "user", "content": "\\udd8a"}]}', "surrogate"),
         (b"[]", "must be a JSON object"),
         ('{"prompt": "é"}'.encode("cp1252"), "not UTF-8 (byte 12)"),
         ("{}".encode("utf-16"), "not UTF-8"),
@@ -311,8 +322,9 @@ fuzzed_messages = st.lists(
     st.just(HELLO) | fuzzed_messages,
 )
 def test_any_request_is_refused_or_is_a_job_that_a_miner_accepts(model, planner, fields, chat):
+    body = json.dumps({"messages": chat, "prompt": "a"} | fields).encode()
     try:
-        planned = planner(json.dumps({"messages": chat, "prompt": "a"} | fields).encode(), model)
+        planned = planner(body, lambda _: model)
     except CallerError:
         return
     for ids, sampling in planned.choices:

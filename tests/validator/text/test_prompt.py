@@ -124,6 +124,23 @@ def test_templates_render_as_they_do_in_transformers(tiny, template):
     assert prompter.chat(messages) == applied(stock, messages)
 
 
+@pytest.mark.parametrize("config", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_spaces_of_an_older_llama_tokenizer_follow_its_config(tmp_path, release, config):
+    vocab = {piece: i for i, piece in enumerate(["<unk>", "<s>", "</s>", "▁", "a", "▁a"])}
+    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "a")], unk_token="<unk>"))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = config | {"tokenizer_class": "LlamaTokenizer", "chat_template": f"a{TURNS}"}
+    config |= {"bos_token": "<s>", "eos_token": "</s>"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    prompter = Prompter.load(Checkpoint("llama", None, tmp_path), release)
+    messages = user("a a", " a")
+    assert prompter.chat(messages) == applied(AutoTokenizer.from_pretrained(tmp_path), messages)
+
+
 def test_there_is_exactly_one_bos_in_a_chat_and_in_plain_text(tiny):
     prompter, stock = tiny(TURNS)
     for ids in (prompter.chat(user("Ping")), prompter.text("Ping")):

@@ -1,6 +1,7 @@
 """The routes."""
 
 import asyncio
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -10,7 +11,7 @@ from spellproof.protocol.faults import CallerError
 from spellproof.validator.api.body import read_body
 from spellproof.validator.api.errors import answer_errors
 from spellproof.validator.api.limits import MAX_BODY_BYTES
-from spellproof.validator.api.model import ServedModel
+from spellproof.validator.api.model import Catalogue, ServedModel
 from spellproof.validator.api.plan import Plan
 from spellproof.validator.api.reply import CHAT, COMPLETIONS, Endpoint, PlainWriter, StreamWriter
 from spellproof.validator.api.wire import Patience, Wire
@@ -25,9 +26,9 @@ _PLANNING_THREADS = 4
 
 
 def make_app(
-    service: Service, model: ServedModel, patience: Patience | None = None
+    service: Service, models: Sequence[ServedModel], patience: Patience | None = None
 ) -> web.Application:
-    api = _Api(service, model, patience or Patience())
+    api = _Api(service, Catalogue(models), patience or Patience())
     app = web.Application(middlewares=[answer_errors], client_max_size=MAX_BODY_BYTES)
     app.router.add_post("/v1/chat/completions", partial(api.complete, CHAT))
     app.router.add_post("/v1/completions", partial(api.complete, COMPLETIONS))
@@ -40,9 +41,9 @@ def make_app(
 
 
 class _Api:
-    def __init__(self, service: Service, model: ServedModel, patience: Patience) -> None:
+    def __init__(self, service: Service, catalogue: Catalogue, patience: Patience) -> None:
         self._service = service
-        self._model = model
+        self._catalogue = catalogue
         self._patience = patience
         self._planners = ThreadPoolExecutor(_PLANNING_THREADS, "planner")
 
@@ -50,8 +51,15 @@ class _Api:
         key = await self._authenticate(request)
         plan = await self._plan(endpoint, await read_body(request))
         options = plan.options
-        writer = (StreamWriter if options.stream else PlainWriter)(endpoint, plan, self._model)
-        order = Order(writer.id, key, plan.choices, plan.prompt_tokens, options.audit_first)
+        writer = (StreamWriter if options.stream else PlainWriter)(endpoint, plan)
+        order = Order(
+            writer.id,
+            key,
+            plan.choices,
+            plan.prompt_tokens,
+            options.audit_first,
+            plan.model.release.id,
+        )
         wire = Wire(request, writer.id, options, self._patience)
         try:
             async with self._service.serve(order) as reply:
@@ -67,12 +75,12 @@ class _Api:
 
     async def list_models(self, request: web.Request) -> web.Response:
         await self._authenticate(request)
-        return web.json_response({"object": "list", "data": [self._model.describe()]})
+        models = [self._catalogue.describe(name) for name in self._catalogue.names]
+        return web.json_response({"object": "list", "data": models})
 
     async def show_model(self, request: web.Request) -> web.Response:
         await self._authenticate(request)
-        self._model.check_name(request.match_info["name"])
-        return web.json_response(self._model.describe())
+        return web.json_response(self._catalogue.describe(request.match_info["name"]))
 
     async def show_receipt(self, request: web.Request) -> web.Response:
         key = await self._authenticate(request)
@@ -97,7 +105,8 @@ class _Api:
         return await self._service.authenticate(secret.strip())
 
     async def _plan(self, endpoint: Endpoint, body: bytes) -> Plan:
+        choose = self._catalogue.chooser(self._service.room)
         if len(body) <= _INLINE_BODY_BYTES:
-            return endpoint.plan(body, self._model)
+            return endpoint.plan(body, choose)
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._planners, endpoint.plan, body, self._model)
+        return await loop.run_in_executor(self._planners, endpoint.plan, body, choose)

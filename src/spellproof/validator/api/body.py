@@ -25,6 +25,9 @@ _NOT_STRUCTURE = bytes({*range(256)} - {*b'"[]{},'})
 _DEPTH_CHANGE = np.zeros(256, np.int8)
 _DEPTH_CHANGE[[*b"[{"]], _DEPTH_CHANGE[[*b"]}"]] = 1, -1
 
+# What slicing a JavaScript string can leave at its end. The parser would only say "truncated".
+_HALF_CHARACTER = re.compile(rb"\\u[dD][89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])")
+
 _FAULT_PATH = re.compile(r" - at (?:`key` in )?`\$\.?(.*?)(?:\[\.\.\.\])?`$")
 
 
@@ -63,8 +66,11 @@ def parse_object(document: bytes) -> Fields:
             f"The request body is not UTF-8 (byte {at}). Send it as UTF-8.", code="invalid_json"
         ) from None
     except msgspec.DecodeError as error:
+        cause = str(error)
+        if half := _HALF_CHARACTER.search(document.replace(b"\\\\", b"")):
+            cause = f"{half[0].decode()} is half of a surrogate pair, so a character was cut in two"
         raise CallerError(
-            f"The request body is not valid JSON: {error}.", code="invalid_json"
+            f"The request body is not valid JSON: {cause}.", code="invalid_json"
         ) from None
     if not isinstance(parsed, dict):
         raise CallerError("The request body must be a JSON object.", code="invalid_json")

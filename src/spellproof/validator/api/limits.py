@@ -9,8 +9,9 @@ MAX_JSON_DEPTH = 64
 # The largest body at 2 Mbit/s.
 BODY_SECONDS = 70.0
 
-# Agents reach a few thousand.
+# Agents reach a few thousand of each in one conversation.
 MAX_MESSAGES = 10_000
+MAX_TOOL_CALLS = 10_000
 # OpenAI's limit on `n`. Here it covers all the prompts of a batch.
 MAX_CHOICES = 128
 # OpenAI allows four stops, and role-play front ends send dozens. With these two, the worst search

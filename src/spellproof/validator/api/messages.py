@@ -5,7 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from spellproof.protocol.faults import CallerError
-from spellproof.validator.api.body import Fields, missing, parse_object
+from spellproof.validator.api.body import Fields, invalid, missing, parse_object
+from spellproof.validator.api.limits import MAX_JSON_VALUES, MAX_TOOL_CALLS
 from spellproof.validator.text.template import Message
 
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
@@ -46,9 +47,12 @@ class ChatMessage(Struct):
     function_call: Function | None = None
     tool_call_id: str | None = None
 
+    @property
+    def calls(self) -> list[ToolCall]:
+        return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
+
     def for_template(self, param: str) -> Message:
         """Absent fields stay absent, so that no template can print `None`."""
-        calls = self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
         message: dict[str, Any] = {
             "role": _TEMPLATE_ROLES.get(self.role, self.role),
             "content": self._text(f"{param}.content"),
@@ -57,7 +61,7 @@ class ChatMessage(Struct):
             "tool_call_id": self.tool_call_id,
             "tool_calls": [
                 {"id": call.id or "", "type": "function", "function": call.function.for_template()}
-                for call in calls
+                for call in self.calls
             ]
             or None,
         }
@@ -69,6 +73,17 @@ class ChatMessage(Struct):
         if self.content is None and self.role in ("system", "developer", "user"):
             raise missing(param)
         return self.content or self.refusal or ""
+
+
+def for_template(messages: list[ChatMessage]) -> list[Message]:
+    arguments = [call.function.arguments for message in messages for call in message.calls]
+    if len(arguments) > MAX_TOOL_CALLS:
+        raise invalid("messages", f"they hold more than {MAX_TOOL_CALLS} tool calls")
+    # Arguments are JSON within a string, where the body's own count of values does not look.
+    texts = (each for each in arguments if isinstance(each, str))
+    if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_JSON_VALUES:
+        raise invalid("messages", f"their tool calls hold more than {MAX_JSON_VALUES} JSON values")
+    return [message.for_template(f"messages[{i}]") for i, message in enumerate(messages)]
 
 
 def _text_of(part: Part | str, param: str) -> str:

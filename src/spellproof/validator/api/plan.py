@@ -16,8 +16,8 @@ from spellproof.protocol.faults import CallerError
 from spellproof.protocol.sampling import Sampling, normalise
 from spellproof.validator.api import limits
 from spellproof.validator.api.body import Fields, convert, invalid, missing, parse_object
-from spellproof.validator.api.messages import ChatMessage
-from spellproof.validator.api.model import ServedModel
+from spellproof.validator.api.messages import ChatMessage, for_template
+from spellproof.validator.api.model import Chooser, ServedModel
 from spellproof.validator.api.unsupported import refuse_unsupported, unsupported
 from spellproof.validator.service import Choice
 from spellproof.validator.text.assembler import TextRules
@@ -70,6 +70,7 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    model: ServedModel
     options: Options
     prompts: list[Prompt]  # by choice
     choices: list[Choice]
@@ -78,21 +79,22 @@ class Plan:
     top_logprobs: int | None  # none if the caller wants no logprobs
 
 
-def plan_chat(body: bytes, model: ServedModel) -> Plan:
+def plan_chat(body: bytes, choose: Chooser) -> Plan:
     fields = _fields(body, "messages", {"echo": (False,), "add_special_tokens": (False,)})
     request = convert(fields, _ChatRequest)
+    model = choose(request.model)
     sampling = _settings(fields, request, model)
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "it needs 'logprobs' to be true")
-    messages = [each.for_template(f"messages[{i}]") for i, each in enumerate(request.messages)]
-    ids = _checked(model.prompter.chat(messages), "messages", model)
+    ids = _checked(model.prompter.chat(for_template(request.messages)), "messages", model)
     top_logprobs = request.top_logprobs if request.logprobs else None
     return _plan(request, sampling, [Prompt(ids, opens_text=True)], top_logprobs, model)
 
 
-def plan_completion(body: bytes, model: ServedModel) -> Plan:
+def plan_completion(body: bytes, choose: Chooser) -> Plan:
     fields = _fields(body, "prompt", {"top_logprobs": (0,), "add_special_tokens": (True,)})
     request = convert(fields, _CompletionRequest)
+    model = choose(request.model)
     sampling = _settings(fields, request, model)
     top_logprobs = None if request.logprobs is False else int(request.logprobs)
     if request.echo and top_logprobs is not None:
@@ -109,7 +111,12 @@ def plan_completion(body: bytes, model: ServedModel) -> Plan:
 
 
 def _fields(body: bytes, required: str, also_unsupported: dict[str, tuple[object, ...]]) -> Fields:
-    fields = {name: value for name, value in parse_object(body).items() if value is not None}
+    """Null stands for an absent field, and 5.0 for 5, as in JSON Schema."""
+    fields = {
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in parse_object(body).items()
+        if value is not None
+    }
     if required not in fields:
         raise missing(required)
     refuse_unsupported(fields, also_unsupported)
@@ -118,7 +125,6 @@ def _fields(body: bytes, required: str, also_unsupported: dict[str, tuple[object
 
 def _settings(fields: Fields, options: Options, model: ServedModel) -> Sampling:
     """The caller's sampling settings, with as many tokens as it allows in an empty context."""
-    model.check_name(options.model or model.name)
     if options.best_of not in (1, options.n):
         raise unsupported("best_of", (options.n,))
     context = model.release.context_length
@@ -195,6 +201,7 @@ def _plan(
         options.include_stop_str_in_output,
     )
     return Plan(
+        model,
         options,
         [prompt for prompt in prompts for _ in range(options.n)],
         choices,

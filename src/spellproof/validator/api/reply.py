@@ -14,7 +14,7 @@ from json.encoder import encode_basestring_ascii as quote
 
 from spellproof.protocol.faults import ValidatorFault
 from spellproof.validator.api.logprobs import ChatLogprobs, CompletionLogprobs, Logprobs
-from spellproof.validator.api.model import ServedModel
+from spellproof.validator.api.model import Chooser, ServedModel
 from spellproof.validator.api.plan import Plan, plan_chat, plan_completion
 from spellproof.validator.service import Delivery, Reply
 from spellproof.validator.text.assembler import Assembler
@@ -24,7 +24,7 @@ from spellproof.validator.text.assembler import Assembler
 class Endpoint:
     """How chat and completions differ. Each `%s` takes a JSON string."""
 
-    plan: Callable[[bytes, ServedModel], Plan]
+    plan: Callable[[bytes, Chooser], Plan]
     logprobs: Callable[[ServedModel, int, bool], Logprobs]
     id_prefix: str
     plain_object: str
@@ -62,10 +62,11 @@ COMPLETIONS = Endpoint(
 class ReplyWriter(ABC):
     """Both kinds of reply get their text and logprobs here, so they cannot differ."""
 
-    def __init__(self, endpoint: Endpoint, plan: Plan, model: ServedModel) -> None:
+    def __init__(self, endpoint: Endpoint, plan: Plan) -> None:
         self.id = endpoint.id_prefix + secrets.token_hex(16)
         self._endpoint = endpoint
         self._plan = plan
+        model = plan.model
         kind = endpoint.chunk_object if plan.options.stream else endpoint.plain_object
         self._envelope = (
             f'{{"id":"{self.id}","object":"{kind}","created":{int(time.time())},'
@@ -124,8 +125,8 @@ class ReplyWriter(ABC):
 
 
 class PlainWriter(ReplyWriter):
-    def __init__(self, endpoint: Endpoint, plan: Plan, model: ServedModel) -> None:
-        super().__init__(endpoint, plan, model)
+    def __init__(self, endpoint: Endpoint, plan: Plan) -> None:
+        super().__init__(endpoint, plan)
         self._pieces = [[prompt.echo] for prompt in plan.prompts]
 
     def _write(self, choice: int, text: str) -> str:
@@ -139,8 +140,8 @@ class PlainWriter(ReplyWriter):
 
 
 class StreamWriter(ReplyWriter):
-    def __init__(self, endpoint: Endpoint, plan: Plan, model: ServedModel) -> None:
-        super().__init__(endpoint, plan, model)
+    def __init__(self, endpoint: Endpoint, plan: Plan) -> None:
+        super().__init__(endpoint, plan)
         options = plan.options.stream_options
         self._final_usage = bool(options.include_usage)
         self._running_usage = self._final_usage and bool(options.continuous_usage_stats)

@@ -10,12 +10,16 @@ class Markers:
     def __init__(self, markers: Iterable[str]) -> None:
         self._sorted = sorted(set(markers) - {""})
         self.openers = frozenset(marker[0] for marker in self._sorted)
+        self._by_last_char: dict[str, list[str]] = {}
+        for marker in self._sorted:
+            self._by_last_char.setdefault(marker[-1], []).append(marker)
 
     def first(self, text: str, searched: int) -> tuple[int, str] | None:
         """Where the winner starts, given that none is complete in `text[:searched]`."""
         found = [
             (start + len(marker), start, marker)
-            for marker in self._sorted
+            for char in self._by_last_char.keys() & text[searched:]
+            for marker in self._by_last_char[char]
             if (start := text.find(marker, max(0, searched - len(marker) + 1))) >= 0
         ]
         return min(found)[1:] if found else None

@@ -52,11 +52,9 @@ class Prompter:
     @classmethod
     def load(cls, checkpoint: Checkpoint, release: Release, template: Path | None = None) -> Self:
         """`template` is a Jinja file to use in place of the model's own chat template."""
-        return cls(
-            checkpoint.json("tokenizer.json", required=True),
-            ChatTemplate.load(checkpoint, template),
-            release.context_length,
-        )
+        tokenizer = checkpoint.json("tokenizer.json", required=True)
+        tokenizer |= _llama_spacing(tokenizer, checkpoint.json("tokenizer_config.json"))
+        return cls(tokenizer, ChatTemplate.load(checkpoint, template), release.context_length)
 
     @property
     def has_template(self) -> bool:
@@ -116,13 +114,28 @@ class Prompter:
 
 
 def context_exceeded(context_length: int, tokens: int | str, param: str) -> CallerError:
-    """Agents match on the code, or on the first words, to know that they must shorten a chat."""
+    """Agents shorten a chat on seeing the code, "maximum context length is" or, as LangChain does,
+    "prompt is too long"."""
     return CallerError(
         f"This model's maximum context length is {context_length} tokens, reply included. "
-        f"The prompt alone has {tokens} tokens; shorten it.",
+        f"The prompt is too long: it has {tokens} tokens.",
         code="context_length_exceeded",
         param=param,
     )
+
+
+def _llama_spacing(tokenizer: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """Older Llama files put a space after every control token. Transformers overrides that from
+    the config, so the model was tuned on what the config says."""
+    steps = (tokenizer.get("normalizer") or {}).get("normalizers", [])
+    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer")
+    if not (is_llama and any(step["type"] == "Prepend" for step in steps)):
+        return {}
+    scheme = "always" if config.get("legacy") else "first"
+    if config.get("add_prefix_space") is False:
+        scheme = "never"
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    return {"normalizer": None, "pre_tokenizer": metaspace}
 
 
 def _control_spellings(tokenizer: dict[str, Any], template: ChatTemplate | None) -> set[str]:
