@@ -208,6 +208,7 @@ async def test_field_that_we_cannot_honour_is_refused_by_name(api, path, fields)
         ({"messages": calling("0," * (limits.MAX_JSON_VALUES // 2), 3)}, "messages"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),
+        ({"prompt": "a" + "\x04" * 200_000, "echo": True, "n": 128}, "echo"),
         ({"prompt": [[]]}, "prompt"),
         ({"prompt": [-1]}, "prompt"),
         ({"prompt": [VOCABULARY]}, "prompt"),

@@ -14,6 +14,8 @@ MAX_MESSAGES = 10_000
 MAX_TOOL_CALLS = 10_000
 # OpenAI's limit on `n`. Here it covers all the prompts of a batch.
 MAX_CHOICES = 128
+# Each choice repeats its prompt, unbilled, so all together may be no longer than a body.
+MAX_ECHO_CHARS = MAX_BODY_BYTES
 # OpenAI allows four stops, and role-play front ends send dozens. With these two, the worst search
 # of one token stays under a millisecond.
 MAX_STOPS = 128

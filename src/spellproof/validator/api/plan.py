@@ -107,6 +107,8 @@ def plan_completion(body: bytes, choose: Chooser) -> Plan:
     if len(batch) * request.n > limits.MAX_CHOICES:
         raise invalid("prompt", f"prompts times 'n' is over the limit of {limits.MAX_CHOICES}")
     prompts = [_continuation(prompt, request.echo, model) for prompt in batch]
+    if sum(len(prompt.echo) for prompt in prompts) * request.n > limits.MAX_ECHO_CHARS:
+        raise invalid("echo", f"the choices would repeat over {limits.MAX_ECHO_CHARS} characters")
     return _plan(request, sampling, prompts, top_logprobs, model)
 
 
