@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -5,6 +7,7 @@ from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.protocol.release import Release
 from spellproof.protocol.vocabulary import Vocabulary
+from tests.postgres import Postgres, programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,3 +26,22 @@ def release(checkpoint) -> Release:
 @pytest.fixture(scope="session")
 def vocabulary(checkpoint, release) -> Vocabulary:
     return checkpoint.vocabulary(release)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if programs() is None:
+        if os.environ.get("CI"):
+            pytest.fail("PostgreSQL is not installed, and CI must test it")
+        pytest.skip("PostgreSQL is not installed, so its tests did not run")
+    server = Postgres()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database_url(request) -> str | None:
+    """Runs a test on both databases."""
+    if request.param == "postgresql":
+        return request.getfixturevalue("postgres").new_database()
+    return None

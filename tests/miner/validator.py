@@ -78,7 +78,7 @@ class Peer:
         handshake = ValidatorHandshake(
             identity,
             miner=miner,
-            release=release,
+            releases=[release],
             certificate=self.socket.get_extra_info("ssl_object").getpeercert(binary_form=True),
             nonce=secrets.token_bytes(32),
         )

@@ -32,6 +32,16 @@ def test_noise_is_accurate_in_both_tails():
     assert (gumbel(-5, positions, ids) - exact).abs().max() < 1e-5
 
 
+def test_skipping_tokens_that_cannot_win_changes_no_draw():
+    # One likely token and a long flat tail, which as a whole wins about half of the draws.
+    logits = torch.full((300, 20_000), -10.0).index_fill_(1, torch.tensor([5]), 0.0)
+    expected = (logits + gumbel(9, torch.arange(300), torch.arange(20_000))).argmax(-1)
+    sampling = Sampling(max_tokens=1, seed=9)
+    drawn = [draw(logits[:1], sampling, [0] * (row + 1), 1).item() for row in range(300)]
+    assert drawn == expected.tolist()
+    assert 100 < drawn.count(5) < 200
+
+
 def test_draws_follow_the_softmax():
     logits = torch.tensor([0.5, 0.3, 0.2]).log().expand(20_000, 3)
     tokens = draw(logits, Sampling(max_tokens=1, seed=3), [0] * 20_000, 1)

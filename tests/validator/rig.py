@@ -19,7 +19,8 @@ from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.miner.daemon import Miner
 from spellproof.protocol.identity import Identity
 from spellproof.soak.scripted import ScriptedEngine
-from spellproof.validator.daemon import Validator, served_model
+from spellproof.validator.daemon import Validator
+from spellproof.validator.gateway.offering import Offering
 from spellproof.validator.policy.standing import Judged, Standing
 from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store import keys, log, schema
@@ -40,7 +41,7 @@ def suspect(prompt_key: str) -> Verdict:
 @cache
 def model():
     checkpoint = Checkpoint.fetch(DEFAULT_MODEL, weights=False)
-    return served_model(ValidatorSettings(served_name="m"), checkpoint, checkpoint.release())
+    return Offering.load(ValidatorSettings(served_name="m"), checkpoint, checkpoint.release()).model
 
 
 def scripted(script=None, kind=ScriptedEngine, **options):
@@ -54,10 +55,10 @@ def spell(ids) -> str:
     return b"".join(spellings[i] for i in ids if i not in silent).decode(errors="replace")
 
 
-def prove(database: Database, address: str, passes: int = 4) -> None:
+def prove(database: Database, address: str, passes: int = 4, release: str | None = None) -> None:
     """Log enough passed probes to end probation."""
     event = Judged(at=time.time(), started_at=time.time(), verdict=PASS, probe=True)
-    release = model().release.id
+    release = release or model().release.id
     database.write(lambda db: [log.append(db, address, release, event) for _ in range(passes)])
 
 
@@ -95,10 +96,11 @@ class Rig:
     def __init__(self, state, exits: contextlib.AsyncExitStack, settings: dict) -> None:
         self.settings = ValidatorSettings(state=state, **{"probe_seconds": 1e9} | settings)
         self.identity = load_identity(state)
-        self.database = Database.open(state)
+        self.database = Database.open(state, self.settings.database)
         self.registry = Listed(Members())
         self.auditor = ScriptedAuditor()
         self.worker = Worker(self.database, model().release, self.auditor)
+        self.offerings = [Offering(self.settings, model())]
         self.miners: list[Miner] = []
         self.exits = exits
         exits.callback(self.database.close)
@@ -126,7 +128,7 @@ class Rig:
     async def start(self, ready: int | None = None) -> None:
         listener = bind(LOOPBACK, 0)
         validator = Validator(
-            self.settings, self.identity, model(), self.registry, self.database, listener
+            self.settings, self.identity, self.offerings, self.registry, self.database, listener
         )
         self.url = validator.url
         self.desk = await self.exits.enter_async_context(validator.gateway())
@@ -171,8 +173,8 @@ class Rig:
         return [row.miss for row in self.rows("work") if row.miss]
 
     def standing(self, miner) -> Standing:
-        standings = self.database.read(log.read_standings, model().release.id)
-        return standings.get(miner.identity.address, Standing())
+        standings = self.database.read(log.read_standings)
+        return standings.get((miner.identity.address, miner.release.id), Standing())
 
     def status(self, miner) -> str:
         return self.standing(miner).status(time.time())

@@ -11,6 +11,7 @@ from typing import Any, Self, get_args
 
 import huggingface_hub as hub
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from pydantic import ValidationError
 
 from spellproof.host.files import read_text
@@ -37,10 +38,12 @@ class Checkpoint:
         if Path(name).expanduser().is_dir():
             folder = Path(name).expanduser().resolve()
             return cls(str(folder), None, folder)
-        folder = _download(name, revision, _SMALL_FILES)
+        with disable_progress_bars():
+            folder = _download(name, revision, _SMALL_FILES)
         checkpoint = cls(name, folder.name, folder)
-        if weights:
-            _download(name, checkpoint.revision, checkpoint._weight_files())
+        missing = [file for file in checkpoint._weight_files() if not (folder / file).exists()]
+        if weights and missing:
+            _download(name, checkpoint.revision, missing)
         return checkpoint
 
     @classmethod

@@ -23,6 +23,7 @@ def with_settings(
     The command gets the loaded settings as its first argument, and keeps its other options.
     """
     fields = {name: kind.model_fields[name] for name in names or kind.model_fields}
+    fields = {name: field for name, field in fields.items() if not field.exclude}  # file only
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
         @wraps(command)

@@ -9,11 +9,19 @@ Every function takes consecutive positions of one stream: one row in an engine, 
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from spellproof.protocol.sampling import Sampling
+
+# No noise is below -3.13, and a hash of `_LUCKY` or more gives none above 4.85. So a token that
+# trails the best score by `_FAR` can win only with a lower hash, as one token in 128 has.
+_LUCKY = 2**25
+_FAR = 8.0
+
+_Bits = TypeVar("_Bits", int, Tensor)
 
 
 def draw(logits: Tensor, sampling: Sampling, ids: Sequence[int], prompt_length: int) -> Tensor:
@@ -26,9 +34,14 @@ def draw(logits: Tensor, sampling: Sampling, ids: Sequence[int], prompt_length: 
     if sampling.greedy:
         return scores.argmax(-1)
     positions = torch.arange(len(ids) - len(logits), len(ids), device=logits.device)
-    noise = gumbel(sampling.seed, positions, torch.arange(logits.shape[-1], device=logits.device))
-    dropped = scores < cutoff(scores, sampling)[:, None]
-    return (scores + noise).masked_fill_(dropped, -math.inf).argmax(-1)
+    token_ids = torch.arange(logits.shape[-1], dtype=torch.int32, device=logits.device)
+    hashed, lowest = murmur3(sampling.seed, positions, token_ids), cutoff(scores, sampling)
+    if scores.is_cpu:  # a GPU would lose more by the sync than it saves
+        far = scores < scores.amax(-1, keepdim=True) - _FAR
+        can_win = (~far | (hashed & -_LUCKY).logical_not()).nonzero()[:, 1].unique()
+        token_ids, scores, hashed = token_ids[can_win], scores[:, can_win], hashed[:, can_win]
+    dropped = scores < lowest[:, None]
+    return token_ids[(scores + _noise(hashed)).masked_fill_(dropped, -math.inf).argmax(-1)].long()
 
 
 def score(logits: Tensor, sampling: Sampling, ids: Sequence[int], prompt_length: int) -> Tensor:
@@ -80,7 +93,10 @@ def gumbel(seed: int, positions: Tensor, token_ids: Tensor) -> Tensor:
     A position is the index of the last input token. The noise is -ln(-ln(1 - u)) for
     u = (hash + 0.5) / 2^32.
     """
-    hashed = murmur3(seed, positions, token_ids)
+    return _noise(murmur3(seed, positions, token_ids))
+
+
+def _noise(hashed: Tensor) -> Tensor:
     # Of u and 1 - u, the one below a half is exact enough in float32 to take a logarithm of.
     upper = hashed < 0
     near = (torch.where(upper, ~hashed, hashed).float() + 0.5) / 2**32
@@ -89,25 +105,30 @@ def gumbel(seed: int, positions: Tensor, token_ids: Tensor) -> Tensor:
 
 def murmur3(seed: int, positions: Tensor, token_ids: Tensor) -> Tensor:
     """MurmurHash3 x86-32 of (int64 seed, uint32 position, uint32 token id), as int32 bits."""
-    halves = torch.tensor([_int32(seed), _int32(seed >> 32)], dtype=torch.int32)
-    state = positions.new_zeros((), dtype=torch.int32)
-    for block in (*halves.to(positions.device), positions.int()[:, None], token_ids.int()):
-        mixed = _rotate(block * _int32(0xCC9E2D51), 15) * _int32(0x1B873593)
-        state = _rotate(state ^ mixed, 13) * 5 + _int32(0xE6546B64)
+    # Python mixes the few numbers that a row shares much faster than torch does.
+    seeded = _mix(_mix(0, _int32(seed)), _int32(seed >> 32))
+    rows = [_mix(seeded, position) for position in positions.tolist()]
+    state = _mix(positions.new_tensor(rows, dtype=torch.int32)[:, None], token_ids.int())
     state ^= 16  # the length in bytes
     state = (state ^ _shift(state, 16)) * _int32(0x85EBCA6B)
     state = (state ^ _shift(state, 13)) * _int32(0xC2B2AE35)
     return state ^ _shift(state, 16)
 
 
-def _int32(value: int) -> int:
-    return (value + 2**31) % 2**32 - 2**31
+def _mix(state: _Bits, block: _Bits) -> _Bits:
+    mixed = _rotate(_int32(block * _int32(0xCC9E2D51)), 15) * _int32(0x1B873593)
+    return _int32(_rotate(_int32(state ^ mixed), 13) * 5 + _int32(0xE6546B64))
 
 
-def _shift(bits: Tensor, by: int) -> Tensor:
+def _int32(value: _Bits) -> _Bits:
+    """An int32 tensor wraps by itself."""
+    return (value + 2**31) % 2**32 - 2**31 if isinstance(value, int) else value
+
+
+def _shift(bits: _Bits, by: int) -> _Bits:
     """A right shift that fills with zeros, which torch lacks for signed integers."""
     return (bits >> by) & ((1 << (32 - by)) - 1)
 
 
-def _rotate(bits: Tensor, by: int) -> Tensor:
+def _rotate(bits: _Bits, by: int) -> _Bits:
     return (bits << by) | _shift(bits, 32 - by)

@@ -22,20 +22,30 @@ class ValidatorHandshake:
     """Send `hello`, pass the reply to `prove`, and send the proof."""
 
     def __init__(
-        self, identity: Identity, *, miner: str, release: str, certificate: bytes, nonce: bytes
+        self,
+        identity: Identity,
+        *,
+        miner: str,
+        releases: list[str],
+        certificate: bytes,
+        nonce: bytes,
     ) -> None:
         self._identity = identity
         self._miner = miner
         self._certificate = certificate
-        self.hello = Hello(VERSION, identity.address, release, nonce)
+        self.hello = Hello(VERSION, identity.address, releases, nonce)
+        self.release = ""  # the miner's, once it is proven
 
     def prove(self, message: Message) -> Proof:
         welcome = expect(Welcome, message)
         if welcome.miner != self._miner:
             raise ProtocolError(f"miner {welcome.miner} answered in place of {self._miner}")
-        terms = _terms(self.hello, welcome.miner, welcome.nonce, self._certificate)
+        if welcome.release not in self.hello.releases:
+            raise ProtocolError(f"the miner runs release {welcome.release}, which is not served")
+        terms = _terms(self.hello, welcome.miner, welcome.release, welcome.nonce, self._certificate)
         if not verify(self._miner, statement("spellproof miner", terms), welcome.signature):
             raise ProtocolError("the miner's signature does not cover this connection")
+        self.release = welcome.release
         return Proof(self._identity.sign(statement("spellproof validator", terms)))
 
 
@@ -67,15 +77,15 @@ class MinerHandshake:
             )
         if hello.validator not in self._validators:
             raise ProtocolError(f"validator {hello.validator} is not in the miner's registry")
-        if hello.release != self._release:
+        if self._release not in hello.releases:
             raise ProtocolError(
-                f"the validator serves release {hello.release} "
-                f"and the miner runs release {self._release}"
+                f"the miner runs release {self._release} "
+                f"and the validator serves {', '.join(hello.releases[:4])}"
             )
-        self._validator = hello.validator
-        self._terms = _terms(hello, self._identity.address, self._nonce, self._certificate)
+        self._validator, miner = hello.validator, self._identity.address
+        self._terms = _terms(hello, miner, self._release, self._nonce, self._certificate)
         signature = self._identity.sign(statement("spellproof miner", self._terms))
-        return Welcome(self._identity.address, self._nonce, signature)
+        return Welcome(miner, self._release, self._nonce, signature)
 
     def accept(self, message: Message) -> str:
         """The address of the validator, now proven."""
@@ -93,13 +103,13 @@ def expect(kind: type[_M], message: Message) -> _M:
     return message
 
 
-def _terms(hello: Hello, miner: str, miner_nonce: bytes, certificate: bytes) -> bytes:
+def _terms(hello: Hello, miner: str, release: str, miner_nonce: bytes, certificate: bytes) -> bytes:
     return statement(
         f"handshake {hello.version}",
         hello.validator,
         hello.nonce,
         miner,
         miner_nonce,
-        hello.release,
+        release,
         hashlib.sha256(certificate).digest(),
     )

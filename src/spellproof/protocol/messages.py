@@ -16,6 +16,7 @@ LINK_PATH = "/link"
 # A job with a million prompt ids takes 5 MB, and a step of 4,096 streams under 1 MB.
 MAX_FRAME_BYTES = 8 * 2**20
 MAX_SLOTS = 4096
+MAX_RELEASES = 64
 
 Hex32 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Nonce = Annotated[bytes, Meta(min_length=32, max_length=32)]
@@ -34,12 +35,13 @@ class Message(Struct, frozen=True, tag=True):
 class Hello(Message, frozen=True):
     version: int
     validator: Hex32
-    release: Hex32
+    releases: Annotated[list[Hex32], Meta(max_length=MAX_RELEASES)]
     nonce: Nonce
 
 
 class Welcome(Message, frozen=True):
     miner: Hex32
+    release: Hex32  # the one of them that it runs
     nonce: Nonce
     signature: Signature
 

@@ -19,6 +19,7 @@ from spellproof.protocol.release import Release
 from spellproof.protocol.transcript import Transcript
 from spellproof.validator.policy.standing import Judged
 from spellproof.validator.store.log import last_strike, latest_entries
+from spellproof.validator.store.members import read_releases
 from spellproof.validator.store.work import work_numbered
 
 # Far more than a strike takes; they are the latest.
@@ -55,8 +56,9 @@ class Bundle(Struct, frozen=True, kw_only=True):
         return statement("spellproof bundle 1", msgspec.json.encode(replace(self, signature="")))
 
 
-def export(db: Connection, identity: Identity, miner: str, release: Release) -> bytes:
+def export(db: Connection, identity: Identity, miner: str, release_id: str) -> bytes:
     """The bundle of the miner's latest strike."""
+    release = read_releases(db)[release_id]
     strike = last_strike(db, miner, release.id)
     if strike is None:
         raise SetupError(f"miner {miner} has no strike")

@@ -3,33 +3,32 @@
 import asyncio
 import contextlib
 import logging
-import random
+import secrets
 import socket
-import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.children import Child
-from spellproof.host.files import load_identity
+from spellproof.host.files import load_identity, read_text, write_private
 from spellproof.host.listener import bind, serve
 from spellproof.host.program import in_background
 from spellproof.host.registry import FileRegistry, Members, Registry
+from spellproof.protocol.faults import SetupError
 from spellproof.protocol.identity import Identity
-from spellproof.protocol.release import Release
 from spellproof.validator.api.app import make_app
-from spellproof.validator.api.model import ServedModel
+from spellproof.validator.cors import allow_origins
 from spellproof.validator.gateway.chores import Chores
 from spellproof.validator.gateway.desk import Desk
 from spellproof.validator.gateway.network import Network
-from spellproof.validator.pinning import pin_release, release_file
-from spellproof.validator.probes import ProbeMaker
+from spellproof.validator.gateway.offering import Offering
+from spellproof.validator.operator.app import make_operator_app
+from spellproof.validator.pinning import pin_release
+from spellproof.validator.publish import publish_releases
 from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store.database import Database
 from spellproof.validator.store.members import add_release
-from spellproof.validator.text.prompt import Prompter
 
 log = logging.getLogger(__name__)
 
@@ -38,73 +37,88 @@ log = logging.getLogger(__name__)
 class Validator:
     settings: ValidatorSettings
     identity: Identity
-    model: ServedModel
+    offerings: list[Offering]
     registry: Registry
     database: Database
     listener: socket.socket
+    operator_listener: socket.socket | None = None
 
     @classmethod
     def prepare(cls, settings: ValidatorSettings) -> Self:
         """What can fail quickly is tried before anything is downloaded."""
-        listener = bind(settings.host, settings.port)
+        listener, port = bind(settings.host, settings.port), settings.operator_port
+        operator = bind(settings.operator_host, port) if port else None
         identity = load_identity(settings.state)
         registry = FileRegistry(settings.registry_file)
         if not (settings.registry or registry.path.exists()):
             registry.write(Members())
         registry.read()
-        database = Database.open(settings.state)
-        checkpoint, release = pin_release(settings, weights=settings.audit_workers > 0)
-        model = served_model(settings, checkpoint, release)
-        return cls(settings, identity, model, registry, database, listener)
+        database = Database.open(settings.state, settings.database)
+        offerings: list[Offering] = []
+        for own in settings.for_each_release():
+            checkpoint, release, file = pin_release(own, weights=own.audit_workers > 0)
+            if any(each.release.id == release.id for each in offerings):
+                raise SetupError(f"release {release.id} is listed twice")
+            pinned = own.model_copy(update={"release": file})
+            offerings.append(Offering.load(pinned, checkpoint, release))
+        return cls(settings, identity, offerings, registry, database, listener, operator)
 
     @property
     def url(self) -> str:
-        host, port, *_ = self.listener.getsockname()
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return url_of(self.listener)
+
+    @property
+    def operator_key_file(self) -> Path:
+        return self.settings.state / "operator.key"
 
     @contextlib.asynccontextmanager
     async def gateway(self) -> AsyncIterator[Desk]:
         """Serve callers inside the block. To stop gracefully, `drain` the desk first."""
-        settings, model, database = self.settings, self.model, self.database
-        database.write(add_release, model.release, time.time())
-        network = Network(
-            settings,
-            identity=self.identity,
-            release=model.release,
-            vocabulary=model.vocabulary,
-            registry=self.registry,
-            database=database,
-            probes=ProbeMaker(model.prompter, model.release, random.SystemRandom()),
-        )
+        settings, database = self.settings, self.database
+        for each in self.offerings:
+            database.write(add_release, each.release, each.model.name)
+        network = Network(settings, self.identity, self.offerings, self.registry, database)
         desk = Desk(settings, network, database)
+        models = [each.model for each in self.offerings]
+        api = make_app(desk, models)
+        publish_releases(api, self.identity.address, models)
+        allow_origins(api, settings.cors_origins)
         async with in_background(network.recorder.run()):
-            async with (
-                in_background(
+            async with contextlib.AsyncExitStack() as exits:
+                duties = in_background(
                     network.fleet.run(),
                     network.keep_time(desk.tick),
                     network.follow_verdicts(),
-                    desk.accounts.follow_store(),
+                    desk.accounts.follow_keys(),
+                    desk.accounts.renew_holds(),
                     Chores(settings, network, database).run(),
-                ),
-                serve(make_app(desk, model), self.listener),
-            ):
+                )
+                await exits.enter_async_context(duties)
+                if self.operator_listener:
+                    page = make_operator_app(
+                        database, self._operator_key(), network.metrics.registry
+                    )
+                    await exits.enter_async_context(serve(page, self.operator_listener))
+                await exits.enter_async_context(serve(api, self.listener))
                 yield desk
-            await network.recorder.add([])
+            await network.recorder.add([])  # all that came before it is then committed
 
     def audit_workers(self, logs: Path | None = None) -> list[Child]:
-        pinned = self.settings.model_copy(update={"release": release_file(self.settings)})
+        wanted = [
+            each.settings for each in self.offerings for _ in range(each.settings.audit_workers)
+        ]
+        named = {f"audit-{number}": own for number, own in enumerate(wanted, 1)}
         return [
-            Child(
-                name, "validator", ["worker"], pinned.as_variables(), logs and logs / f"{name}.log"
-            )
-            for name in (f"audit-{n + 1}" for n in range(self.settings.audit_workers))
+            Child(name, "validator", ["worker"], own.as_variables(), logs and logs / f"{name}.log")
+            for name, own in named.items()
         ]
 
     async def run(self, stopping: asyncio.Event) -> None:
         workers = [worker.keep_running() for worker in self.audit_workers()]
         async with in_background(*workers), self.gateway() as desk:
-            facts = {"address": self.identity.address, "release": self.model.release.id}
-            log.info("serving %s at %s/v1", self.model.name, self.url, extra=facts)
+            for each in self.offerings:
+                facts = {"release": each.release.id, "file": each.settings.release}
+                log.info("serving %s at %s/v1", each.model.name, self.url, extra=facts)
             if not self.registry.read().miners:
                 log.warning("%s lists no miner yet", self.settings.registry_file)
             await stopping.wait()
@@ -112,15 +126,14 @@ class Validator:
             await desk.drain()
         log.info("stopped")
 
+    def _operator_key(self) -> str:
+        if not self.operator_key_file.exists():
+            write_private(self.operator_key_file, f"{secrets.token_urlsafe(32)}\n".encode())
+        if key := read_text(self.operator_key_file).strip():
+            return key
+        raise SetupError(f"{self.operator_key_file} is empty; delete it to get a new key")
 
-def served_model(
-    settings: ValidatorSettings, checkpoint: Checkpoint, release: Release
-) -> ServedModel:
-    # A folder is served under its own name: callers have no business with the path to it.
-    name = release.repository if release.revision else Path(release.repository).name
-    return ServedModel(
-        settings.served_name or name,
-        release,
-        checkpoint.vocabulary(release),
-        Prompter.load(checkpoint, release, settings.chat_template),
-    )
+
+def url_of(listener: socket.socket) -> str:
+    host, port, *_ = listener.getsockname()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

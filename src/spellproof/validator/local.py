@@ -17,9 +17,8 @@ from spellproof.host.logs import printable, start_logging
 from spellproof.host.program import in_background, run_daemon
 from spellproof.host.registry import FileRegistry, Member, Members, MinerEntry
 from spellproof.protocol.faults import SetupError
-from spellproof.validator.daemon import Validator
+from spellproof.validator.daemon import Validator, url_of
 from spellproof.validator.gateway.desk import Desk
-from spellproof.validator.pinning import release_file
 from spellproof.validator.policy.standing import PROBATION_TOKENS
 from spellproof.validator.settings import LocalSettings
 from spellproof.validator.store import keys
@@ -45,7 +44,10 @@ def run_local(settings: LocalSettings) -> None:
         shown = "$SPELLPROOF_API_KEY" if settings.api_key else secret
         _print_how_to_call(console, validator, shown, new=not settings.api_key)
         await _print_sample(console, validator, secret)
-        console.print(f"\nLogs are in {logs}. Ctrl-C stops everything.")
+        if page := validator.operator_listener:
+            where = f"{url_of(page)}, with the key in {validator.operator_key_file}"
+            console.print(f"\nThe operator's page is at {where}.")
+        console.print(f"Logs are in {logs}. Ctrl-C stops everything.")
 
     async def serve(stopping: asyncio.Event) -> None:
         running = [child.keep_running() for child in children]
@@ -55,7 +57,9 @@ def run_local(settings: LocalSettings) -> None:
             console.print("Stopping. Open replies may finish; a second Ctrl-C stops at once.")
             await desk.drain()
 
-    console.print(f"Starting {settings.miners} miners and an audit of {validator.model.name}.")
+    console.print(
+        f"Starting {settings.miners} miners and an audit of {validator.offerings[0].model.name}."
+    )
     run_daemon(serve)
 
 
@@ -79,7 +83,7 @@ def _miners(validator: Validator, settings: LocalSettings, threads: int) -> list
         fields = {"name": name, "address": load_identity(state).address}
         entries.append(MinerEntry.model_validate(fields | {"url": f"wss://{LOOPBACK}:{port}"}))
         flags = {"state": state, "port": port, "threads": threads, "registry": registry.path}
-        flags |= {"release": release_file(settings), "drain-seconds": 0}
+        flags |= {"release": validator.offerings[0].settings.release, "drain-seconds": 0}
         flags |= {"model": settings.model} if settings.model else {}
         arguments = ["run", *(f"--{flag}={value}" for flag, value in flags.items())]
         children.append(
@@ -95,8 +99,7 @@ async def _await_ready(
 ) -> None:
     with console.status("") as status:
         while not desk.ready_miners:
-            release = validator.model.release.id
-            standings = await asyncio.to_thread(validator.database.read, read_standings, release)
+            standings = await asyncio.to_thread(validator.database.read, read_standings)
             if standings:
                 passed = PROBATION_TOKENS - min(each.owed_tokens for each in standings.values())
                 news = f"Probation: {passed} of {PROBATION_TOKENS} audited tokens have passed."
@@ -107,7 +110,7 @@ async def _await_ready(
 
 
 def _sample(validator: Validator) -> tuple[str, dict[str, object]]:
-    model = validator.model
+    model = validator.offerings[0].model
     if not model.prompter.has_template:
         return "completions", {"model": model.name, "prompt": "The sky is blue", "max_tokens": 40}
     messages = [{"role": "user", "content": SAMPLE_QUESTION}]
@@ -119,7 +122,7 @@ def _print_how_to_call(console: Console, validator: Validator, key: str, *, new:
     console.print("\nSpellproof is ready.", style="bold")
     console.print(f"  Base URL  {validator.url}/v1")
     console.print(f"  API key   {key}" + ("  (shown only now)" if new else ""))
-    console.print(f"  Model     {validator.model.name}\n")
+    console.print(f"  Model     {validator.offerings[0].model.name}\n")
     console.print(
         f'curl {validator.url}/v1/{path} -H "Authorization: Bearer {key}" '
         f'-H "Content-Type: application/json" -d {shlex.quote(json.dumps(body))}\n'

@@ -1,6 +1,8 @@
 """Which release a validator serves."""
 
+import hashlib
 from pathlib import Path
+from typing import NamedTuple
 
 from spellproof.host.checkpoint import Checkpoint, read_release
 from spellproof.host.files import private_folder, write_private
@@ -9,23 +11,24 @@ from spellproof.protocol.release import Release
 from spellproof.validator.settings import ValidatorSettings
 
 
-def release_file(settings: ValidatorSettings) -> Path:
-    return settings.release or settings.state / "release.json"
+class Pinned(NamedTuple):
+    checkpoint: Checkpoint
+    release: Release
+    file: Path
 
 
-def pin_release(settings: ValidatorSettings, *, weights: bool) -> tuple[Checkpoint, Release]:
+def pin_release(settings: ValidatorSettings, *, weights: bool) -> Pinned:
     """Without a release file, the first start pins the model's revision in the state folder, so
     that a change on the hub never changes what is served. A folder is served as it stands."""
-    path = release_file(settings)
-    if settings.release:
-        release = read_release(path)
-        return Checkpoint.of(release, settings.model, weights=weights), release
-    pinned = read_release(path) if path.exists() else None
-    if pinned and pinned.revision and settings.model in (None, pinned.repository):
-        return Checkpoint.of(pinned, weights=weights), pinned
-    name = settings.model or (pinned.repository if pinned else DEFAULT_MODEL)
+    name = settings.model or DEFAULT_MODEL
+    kept = f"{Path(name).name}-{hashlib.sha256(name.encode()).hexdigest()[:8]}.json"
+    file = settings.release or settings.state / "releases" / kept
+    if settings.release or (file.exists() and not Path(name).expanduser().is_dir()):
+        release = read_release(file)
+        return Pinned(Checkpoint.of(release, settings.model, weights=weights), release, file)
     checkpoint = Checkpoint.fetch(name, weights=weights)
     release = checkpoint.release()
     private_folder(settings.state)
-    write_private(path, release.model_dump_json(indent=2).encode())
-    return checkpoint, release
+    private_folder(file.parent)
+    write_private(file, release.model_dump_json(indent=2).encode())
+    return Pinned(checkpoint, release, file)

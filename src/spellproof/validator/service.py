@@ -19,6 +19,7 @@ class Choice(NamedTuple):
 class Order:
     id: str  # the `id` of the reply, by which the caller can ask for its receipt
     key: int
+    release: str
     choices: Sequence[Choice]
     prompt_tokens: int  # as billed: a prompt that several choices share counts once
     # The caller is sent no text until `serve` has been left, which then waits for the audit.
@@ -47,6 +48,9 @@ class Service(Protocol):
     @property
     def ready_miners(self) -> int:
         """How many could take a request. None while the validator drains or cannot record."""
+
+    def room(self, release: str) -> int:
+        """The share of a model's requests that this one of its releases should get."""
 
     async def authenticate(self, secret: str) -> int:
         """The id of the API key. Raises `CallerError` if it is unknown, revoked or expired."""

@@ -1,35 +1,28 @@
 """The validator's settings. Each is also a flag, with its description as the help."""
 
 from pathlib import Path
+from typing import Self
 
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 
 from spellproof.host.files import default_state
-from spellproof.host.listener import LOOPBACK
+from spellproof.host.listener import LOOPBACK, free_port
 from spellproof.host.logs import LogFormat
 from spellproof.host.settings import Place, Settings
+from spellproof.protocol.messages import MAX_RELEASES
 from spellproof.validator.policy.pay import Prices
 from spellproof.validator.policy.scrutiny import DEFAULT_AUDIT_RATE
 
 # A credit a token, which keeps every sum far inside 64 bits.
 _HIGHEST_PRICE = 10**6
+_ONE_RELEASE_ONLY = ("model", "release", "calibration", "served_name", "chat_template")
 
 
-class ValidatorSettings(Settings):
-    state: Place = Field(
-        default_factory=lambda: default_state("validator"),
-        description="The folder for the key and the database. "
-        "[default: ~/.local/state/spellproof/validator]",
-    )
-    registry: Place | None = Field(
-        None, description="The file that lists the miners. [default: STATE/registry.toml]"
-    )
-    host: str = Field(LOOPBACK, description="The address that callers connect to.")
-    port: int = Field(8000, ge=1, le=65535, description="The port that callers connect to.")
-    log_format: LogFormat = Field("text", description="The form of log lines: text or json.")
+class ReleaseSettings(Settings):
+    """What each release may have of its own."""
 
     model: str | None = Field(
-        None, description="A name on the hub, or a folder. [default: the last one, or SmolLM2]"
+        None, description="A name on the hub, or a folder. [default: the release's, or SmolLM2]"
     )
     release: Place | None = Field(
         None, description="A release file, which the model's files must match."
@@ -43,15 +36,48 @@ class ValidatorSettings(Settings):
     chat_template: Place | None = Field(
         None, description="A Jinja file to use in place of the model's own template."
     )
-
     audit_workers: int = Field(
         1, ge=0, le=64, description="Audit processes to start. With none, no weights are fetched."
     )
-    audit_threads: int | None = Field(
-        None, ge=1, description="CPU threads of each audit process. [default: one per core]"
-    )
     audit_rate: float = Field(
         DEFAULT_AUDIT_RATE, gt=0, le=1, description="The share of a proven miner's jobs to audit."
+    )
+    prompt_price: int = Field(
+        100, ge=0, le=_HIGHEST_PRICE, description="Credits per million prompt tokens."
+    )
+    output_price: int = Field(
+        400, ge=0, le=_HIGHEST_PRICE, description="Credits per million output tokens."
+    )
+    miner_percent: int = Field(80, ge=0, lt=100, description="The miner's share of those prices.")
+
+
+class ValidatorSettings(ReleaseSettings):
+    releases: tuple[ReleaseSettings, ...] = Field((), max_length=MAX_RELEASES, exclude=True)
+
+    state: Place = Field(
+        default_factory=lambda: default_state("validator"),
+        description="The folder for the key and the database. "
+        "[default: ~/.local/state/spellproof/validator]",
+    )
+    registry: Place | None = Field(
+        None, description="The file that lists the miners. [default: STATE/registry.toml]"
+    )
+    database: str | None = Field(
+        None, description="A PostgreSQL URL. [default: SQLite, in the state folder]"
+    )
+    host: str = Field(LOOPBACK, description="The address that callers connect to.")
+    port: int = Field(8000, ge=1, le=65535, description="The port that callers connect to.")
+    cors_origins: str = Field(
+        "", description="Web origins whose pages may call the API, with commas between, or *."
+    )
+    operator_host: str = Field(LOOPBACK, description="The address of the operator's page.")
+    operator_port: int | None = Field(
+        None, ge=1, le=65535, description="Serve the operator's page and metrics. [default: off]"
+    )
+    log_format: LogFormat = Field("text", description="The form of log lines: text or json.")
+
+    audit_threads: int | None = Field(
+        None, ge=1, description="CPU threads of each audit process. [default: one per core]"
     )
     audit_wait_seconds: float = Field(
         300, gt=0, description="How long an `audit_first` reply waits for its verdict."
@@ -77,17 +103,23 @@ class ValidatorSettings(Settings):
     )
     drain_seconds: float = Field(60, ge=0, description="Time for open replies after SIGTERM.")
 
-    prompt_price: int = Field(
-        100, ge=0, le=_HIGHEST_PRICE, description="Credits per million prompt tokens."
-    )
-    output_price: int = Field(
-        400, ge=0, le=_HIGHEST_PRICE, description="Credits per million output tokens."
-    )
-    miner_percent: int = Field(80, ge=0, lt=100, description="The miner's share of those prices.")
     epoch_seconds: float = Field(3600, gt=0, description="How often pay is settled.")
     retention_seconds: float = Field(
         3600, ge=0, description="How long prompts and replies are kept for audit and receipts."
     )
+
+    @model_validator(mode="after")
+    def _releases_are_named_in_one_place(self) -> Self:
+        if self.releases and (stray := [n for n in _ONE_RELEASE_ONLY if getattr(self, n)]):
+            raise ValueError(f"with [[releases]], {stray[0]} belongs in one of them")
+        if not all(each.release or each.model for each in self.releases):
+            raise ValueError("each of [[releases]] names a release or a model")
+        return self
+
+    def for_each_release(self) -> list[Self]:
+        """These settings as they apply to each release."""
+        stated = [each.model_dump(exclude_unset=True) for each in self.releases]
+        return [self.model_copy(update=own | {"releases": ()}) for own in stated or [{}]]
 
     @property
     def prices(self) -> Prices:
@@ -125,6 +157,7 @@ class LocalSettings(ValidatorSettings):
         """`local` writes its own registry, and so never touches an operator's."""
         values = self.model_dump(exclude={"miners", "api_key"})
         values["registry"] = self.state / "local-registry.toml"
+        values["operator_port"] = self.operator_port or free_port()
         values["audit_threads"] = self.audit_threads or threads
         values["audit_workers"] = max(1, self.audit_workers)
         return ValidatorSettings.model_validate(values)

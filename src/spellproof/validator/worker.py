@@ -40,7 +40,7 @@ class Worker:
                 if not self.audit_next():
                     time.sleep(IDLE_SECONDS)
             except StoreError as error:
-                log.error("cannot audit: %s", error)
+                log.error("cannot audit: %s", error.cause)
                 time.sleep(RETRY_SECONDS)
 
     def audit_next(self) -> bool:

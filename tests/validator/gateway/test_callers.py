@@ -9,6 +9,7 @@ import pytest
 
 from spellproof.protocol.job import Job
 from spellproof.soak.scripted import ScriptedEngine
+from spellproof.validator.gateway import recorder
 from spellproof.validator.store import database, keys
 from tests.validator.rig import KEY, events, model, rig, scripted, spell, until
 
@@ -205,14 +206,17 @@ async def test_burst_cannot_overdraw_a_budget(tmp_path):
     assert (stored.spent, last["error"]["code"]) == (5 * each, "insufficient_quota")
 
 
-async def test_unwritable_store_stops_requests_says_why_and_loses_no_work(tmp_path, monkeypatch):
+async def test_unwritable_store_stops_requests_says_why_and_loses_no_work(
+    tmp_path, monkeypatch, caplog
+):
     monkeypatch.setattr(database, "LOCK_SECONDS", 0.1)
+    monkeypatch.setattr(recorder, "PATIENCE_SECONDS", 0.2)
     async with rig(tmp_path, scripted()) as net:
         lock = sqlite3.connect(tmp_path / database.FILE_NAME, isolation_level=None)
         lock.execute("BEGIN IMMEDIATE")
         unrecorded, turned_away = await net.ask(stream=True), await net.ask()
         assert unrecorded["error"]["code"] == turned_away["error"]["code"] == "store_unavailable"
-        assert "locked" in turned_away["error"]["message"]
+        assert "database is locked" in caplog.text
         assert (await net.client.get("/health")).status == 503
         lock.close()
         await until(lambda: net.desk.ready_miners)

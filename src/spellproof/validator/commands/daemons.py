@@ -38,7 +38,14 @@ def run(settings: ValidatorSettings) -> None:
 
 
 @with_settings(
-    ValidatorSettings, "state", "model", "release", "calibration", "audit_threads", "log_format"
+    ValidatorSettings,
+    "state",
+    "database",
+    "model",
+    "release",
+    "calibration",
+    "audit_threads",
+    "log_format",
 )
 def worker(settings: ValidatorSettings) -> None:
     """Audit queued transcripts. `run` starts these itself, unless --audit-workers is 0."""
@@ -46,9 +53,13 @@ def worker(settings: ValidatorSettings) -> None:
     from spellproof.validator.reference import load_auditor
     from spellproof.validator.worker import Worker
 
+    if settings.releases:
+        raise SetupError(
+            "a worker audits one release; name it with --release, without [[releases]]"
+        )
     start_logging("audit", settings.log_format)
     database = open_store(settings, create=True)
-    checkpoint, release = pin_release(settings, weights=True)
+    checkpoint, release, _ = pin_release(settings, weights=True)
     Worker(database, release, load_auditor(settings, checkpoint, release)).run()
 
 

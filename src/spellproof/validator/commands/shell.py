@@ -12,7 +12,7 @@ from spellproof.validator.settings import ValidatorSettings
 if TYPE_CHECKING:
     from spellproof.validator.store.database import Database
 
-on_state = with_settings(ValidatorSettings, "state")
+on_state = with_settings(ValidatorSettings, "state", "database")
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -20,7 +20,7 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def open_store(settings: ValidatorSettings, *, create: bool = False) -> "Database":
     from spellproof.validator.store.database import Database
 
-    return Database.open(settings.state, create=create)
+    return Database.open(settings.state, settings.database, create=create)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -10,7 +10,8 @@ from spellproof.host.files import load_identity, read_text, write_private
 from spellproof.host.flags import with_settings
 from spellproof.host.logs import printable
 from spellproof.host.program import command_line
-from spellproof.validator.commands.miners import MinerArgument, find_miner
+from spellproof.protocol.faults import SetupError
+from spellproof.validator.commands.miners import MinerArgument, ReleaseOption, find_miner
 from spellproof.validator.commands.shell import on_state, open_store
 from spellproof.validator.explain import describe_verdict, timestamp
 from spellproof.validator.settings import ValidatorSettings
@@ -24,15 +25,21 @@ def export(
     settings: ValidatorSettings,
     miner: MinerArgument,
     out: Annotated[Path, typer.Option(help="The file to write.")],
+    on: ReleaseOption = None,
 ) -> None:
     """Write the signed transcripts behind a miner's latest strike. They hold callers' prompts."""
     from spellproof.validator import bundle
 
     database = open_store(settings)
-    found, release = find_miner(database, miner)
-    content = database.read(bundle.export, load_identity(settings.state), found.address, release)
+    _, seat = find_miner(database, miner, on)
+    content = database.read(bundle.export, load_identity(settings.state), *seat)
+    try:
+        exhibits = bundle.authenticate(content).exhibits
+    except bundle.Forgery:
+        raise SetupError(
+            f"the key in {settings.state} is not the one that miners signed for"
+        ) from None
     write_private(out, content + b"\n")
-    exhibits = bundle.authenticate(content).exhibits
     callers = sum(not exhibit.probe for exhibit in exhibits)
     print(f"Wrote {len(exhibits)} signed transcripts to {out}; {callers} hold callers' prompts.")
 

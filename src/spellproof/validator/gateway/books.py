@@ -3,13 +3,13 @@
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
+from spellproof.validator.gateway.offering import Offering
 from spellproof.validator.gateway.reply import LiveReply
 from spellproof.validator.gateway.stream import Stream
-from spellproof.validator.policy.pay import Prices
 from spellproof.validator.policy.scrutiny import Urgency, audit_rate, is_watched
 from spellproof.validator.policy.standing import Standing
 from spellproof.validator.store.records import Ending, Usage, Work
@@ -20,16 +20,11 @@ log = logging.getLogger(__name__)
 class Books:
     def __init__(
         self,
-        release: str,
-        prices: Prices,
-        proven_rate: float,
-        standing: Callable[[str], Standing],
+        offerings: Mapping[str, Offering],
+        standing: Callable[[str, str], Standing],
         rng: random.Random,
     ) -> None:
-        self.backlog = 0
-        self._release = release
-        self._prices = prices
-        self._proven_rate = proven_rate
+        self._offerings = offerings
         self._standing = standing
         self._rng = rng
 
@@ -47,7 +42,7 @@ class Books:
                 output = max(0, min(billed, len(stream.token_ids)))
                 work = replace(stream.work(order.id, now), choice=relay.index)
                 work = self._paid(work, output and prompt * output // relay.tokens, output)
-                urgency = Urgency.CALLER_WAITS if caller_waits else self._draw(stream.miner)
+                urgency = Urgency.CALLER_WAITS if caller_waits else self._draw(stream)
                 jobs.append(_queued(work, urgency))
         if ending is Ending.FAILED:  # the caller pays only for what a miner is paid for
             prompt = sum(work.prompt_tokens for work in jobs)
@@ -57,11 +52,11 @@ class Books:
         usage = Usage(
             reply=order.id,
             key=order.key,
-            release=self._release,
+            release=order.release,
             at=now,
             prompt_tokens=prompt,
             completion_tokens=output,
-            cost=self._prices.cost(prompt, output),
+            cost=self._offerings[order.release].settings.prices.cost(prompt, output),
             ending=ending,
         )
         return usage, jobs
@@ -78,18 +73,20 @@ class Books:
         if not stream.clean:
             return self.unpaid(stream, None, 0, Urgency.PROBE)
         work = _queued(stream.work(None, time.time()), Urgency.PROBE)
-        if self._standing(stream.miner).owed_tokens or not stream.token_ids:
+        if self._standing(stream.miner, stream.release).owed_tokens or not stream.token_ids:
             return work
         return self._paid(work, len(stream.job.prompt_ids), len(stream.token_ids))
 
     def _paid(self, work: Work, prompt: int, output: int) -> Work:
-        earned = self._prices.earnings(prompt, output)
+        earned = self._offerings[work.release].settings.prices.earnings(prompt, output)
         return replace(work, prompt_tokens=prompt, output_tokens=output, earned=earned)
 
-    def _draw(self, miner: str) -> Urgency | None:
+    def _draw(self, stream: Stream) -> Urgency | None:
         """Drawn only now that the job has ended, so nothing on the wire can have shown it."""
-        standing = self._standing(miner)
-        rate = audit_rate(standing, proven_rate=self._proven_rate, backlog=self.backlog)
+        standing = self._standing(stream.miner, stream.release)
+        offering = self._offerings[stream.release]
+        proven_rate, backlog = offering.settings.audit_rate, offering.backlog.jobs
+        rate = audit_rate(standing, proven_rate=proven_rate, backlog=backlog)
         if self._rng.random() >= rate:
             return None
         return Urgency.WATCHED if is_watched(standing) else Urgency.ROUTINE

@@ -16,7 +16,7 @@ from spellproof.validator.policy.standing import Missed, Standing
 from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store import epochs
 from spellproof.validator.store.database import Database, StoreError
-from spellproof.validator.store.log import latest_entries
+from spellproof.validator.store.log import Seat, latest_entries
 from spellproof.validator.store.members import note_sightings
 from spellproof.validator.store.work import purge
 
@@ -34,8 +34,7 @@ class Chores:
         self._settings = settings
         self._network = network
         self._database = database
-        self._release = network.release.id
-        self._pay: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+        self._pay: tuple[Counter[Seat], Counter[Seat]] = Counter(), Counter()
         self._pay_due = 0.0
         self._told: dict[object, object] = {}  # by link
 
@@ -46,9 +45,9 @@ class Chores:
                 await self._round()
                 complaint = None
             except StoreError as error:
-                if str(error) != complaint:
-                    log.error("cannot settle pay or delete old content: %s", error)
-                complaint = str(error)
+                if error.cause != complaint:
+                    log.error("cannot settle pay or delete old content: %s", error.cause)
+                complaint = error.cause
             await asyncio.sleep(min(ROUND_SECONDS, self._settings.epoch_seconds))
 
     async def _round(self) -> None:
@@ -71,30 +70,29 @@ class Chores:
             self._pay_due = time.monotonic() + PAY_SECONDS
         await self._tell_miners(now)
 
-    def _read_pay(self, db: Connection) -> tuple[Counter[str], Counter[str]]:
-        unsettled: Counter[str] = Counter()
+    def _read_pay(self, db: Connection) -> tuple[Counter[Seat], Counter[Seat]]:
+        unsettled: Counter[Seat] = Counter()
         for line in epochs.unsettled_lines(db):
-            if line.release == self._release:
-                # Withheld pay shows only once it is settled, or it would reveal each flag.
-                unsettled[line.miner] += line.tally._replace(withheld=0).paid
-        return Counter(epochs.settled_pay(db, self._release)), unsettled
+            # Withheld pay shows only once it is settled, or it would reveal each flag.
+            unsettled[Seat(line.miner, line.release)] += line.tally._replace(withheld=0).paid
+        return Counter(epochs.settled_pay(db)), unsettled
 
     async def _tell_miners(self, now: float) -> None:
         settled, unsettled = self._pay
         told, self._told = self._told, {}
         for link in list(self._network.fleet.links):
-            miner, standing = link.entry.address, link.standing
-            news = explain(standing, now), standing.incident_at, settled[miner], unsettled[miner]
+            seat, standing = Seat(link.entry.address, link.release), link.standing
+            news = explain(standing, now), standing.incident_at, settled[seat], unsettled[seat]
             if told.get(link) != news:
                 report = await asyncio.to_thread(
-                    self._database.read, self._report, miner, standing, now
+                    self._database.read, self._report, seat, standing, now
                 )
                 if not link.report(report):
                     continue
             self._told[link] = news
 
-    def _report(self, db: Connection, miner: str, standing: Standing, now: float) -> Report:
-        entries = latest_entries(db, miner, self._release, Outcome.SOFT_MISS, limit=MISSES_REPORTED)
+    def _report(self, db: Connection, seat: Seat, standing: Standing, now: float) -> Report:
+        entries = latest_entries(db, *seat, Outcome.SOFT_MISS, limit=MISSES_REPORTED)
         settled, unsettled = self._pay
         return Report(
             standing=standing.status(now),
@@ -104,6 +102,6 @@ class Chores:
                 for event in (entry.event for entry in entries)
                 if isinstance(event, Missed)
             ],
-            settled_pay=settled[miner],
-            unsettled_pay=unsettled[miner],
+            settled_pay=settled[seat],
+            unsettled_pay=unsettled[seat],
         )

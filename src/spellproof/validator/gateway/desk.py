@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import socket
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -20,12 +21,14 @@ from spellproof.validator.receipts import receipt_of
 from spellproof.validator.service import Choice, Order
 from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store.database import Database, StoreError
+from spellproof.validator.store.records import Record
 from spellproof.validator.store.work import refund, verdicts_of_reply
 
 
 class Desk:
     def __init__(self, settings: ValidatorSettings, network: Network, database: Database) -> None:
-        self.accounts = Accounts(database, network.recorder)
+        gateway = f"{socket.gethostname()}:{settings.port}:{settings.state}"
+        self.accounts = Accounts(database, network.recorder, gateway)
         self._settings = settings
         self._network = network
         self._database = database
@@ -34,7 +37,10 @@ class Desk:
 
     @property
     def ready_miners(self) -> int:
-        return 0 if self._objection() else len(self._ready_contexts())
+        return 0 if self._objection() else len(self._network.fleet.ready())
+
+    def room(self, release: str) -> int:
+        return sum(1 + max(0, link.free_slots) for link in self._network.fleet.ready(release))
 
     async def authenticate(self, secret: str) -> int:
         return await self.accounts.authenticate(secret)
@@ -44,38 +50,29 @@ class Desk:
 
     @contextlib.asynccontextmanager
     async def serve(self, order: Order) -> AsyncIterator[LiveReply]:
-        account = await self.accounts.of(order.key)
         if objection := self._objection():
             raise objection
         order = self._fitted(order)
         output = sum(choice.sampling.max_tokens for choice in order.choices)
-        most = self._settings.prices.cost(order.prompt_tokens, output)
-        account.admit(most, time.time())
-
-        async def conclude() -> StoreError | None:
-            cost, failure = 0, None
-            await reply.rest()
-            if reply.relays[0].started:
-                usage, jobs = self._network.books.close(reply)
-                cost, failure = usage.cost, await self._network.recorder.add([*jobs, usage])
-            account.release(most, cost)
-            return failure
-
+        prices = self._network.offerings[order.release].settings.prices
         reply = LiveReply(order, self._network.dispatcher, self._keep_unpaid)
         self._handlers[reply] = asyncio.current_task()
         try:
             try:
+                await self.accounts.hold(
+                    order.key, order.id, prices.cost(order.prompt_tokens, output)
+                )
                 await reply.begin()
                 yield reply
             finally:
                 # The record is written by a task of its own, which outlives a caller who leaves.
                 reply.halt()
-                conclusion = asyncio.create_task(conclude())
+                conclusion = asyncio.create_task(self._conclude(reply))
                 self._concluding.add(conclusion)
                 conclusion.add_done_callback(self._concluding.discard)
                 failure = await asyncio.shield(conclusion)
             if failure:
-                raise ValidatorFault(str(failure), code=failure.code)
+                raise _anew(failure)
             if order.audit_first:
                 await self._await_pass(order)
         finally:
@@ -98,6 +95,16 @@ class Desk:
                 reply.halt()
             await self._empties_within(self._settings.stall_seconds)
 
+    async def _conclude(self, reply: LiveReply) -> StoreError | None:
+        await reply.rest()
+        records: list[Record] = [*self.accounts.free(reply.order.id)]
+        if reply.relays[0].started:
+            usage, jobs = self._network.books.close(reply)
+            records += [*jobs, usage]
+        failure = await self._network.recorder.add(records) if records else None
+        self.accounts.forget(reply.order.id)
+        return failure
+
     async def _empties_within(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
         while self._handlers or self._concluding:
@@ -108,16 +115,15 @@ class Desk:
 
     def _objection(self) -> ValidatorFault | None:
         if failure := self._network.recorder.failure:
-            return ValidatorFault(str(failure), code=failure.code)
+            return _anew(failure)
         return _shutting_down() if self._network.draining else None
-
-    def _ready_contexts(self) -> list[int]:
-        links = self._network.fleet.links
-        return [each.grant.context_length for each in links if each.ready and each.grant.slots]
 
     def _fitted(self, order: Order) -> Order:
         """Miners may declare less context than the release has. The longest sets the room."""
-        longest = max(self._ready_contexts(), default=self._network.release.context_length)
+        contexts = [link.grant.context_length for link in self._network.fleet.ready(order.release)]
+        if not contexts:
+            return order
+        longest = max(contexts)
         choices = []
         for prompt_ids, sampling in order.choices:
             if (room := longest - len(prompt_ids)) < 1:
@@ -149,6 +155,11 @@ class Desk:
             await asyncio.sleep(POLL_SECONDS)
         await self._network.recorder.in_turn(lambda database: database.write(refund, order.id))
         raise fault
+
+
+def _anew(failure: StoreError) -> ValidatorFault:
+    """One error that is raised in many requests would gather all of their tracebacks."""
+    return ValidatorFault(str(failure), code=failure.code)
 
 
 def _shutting_down() -> ValidatorFault:

@@ -49,9 +49,12 @@ async def _no_redirects(
 
 @contextlib.asynccontextmanager
 async def dial(
-    entry: MinerEntry, identity: Identity, release: str
-) -> AsyncIterator[tuple[aiohttp.ClientWebSocketResponse, Grant]]:
-    """Raises `ProtocolError`, or `OSError` if the miner cannot be reached."""
+    entry: MinerEntry, identity: Identity, releases: list[str]
+) -> AsyncIterator[tuple[aiohttp.ClientWebSocketResponse, str, Grant]]:
+    """Yields the socket, the miner's release and its first grant.
+
+    Raises `ProtocolError`, or `OSError` if the miner cannot be reached.
+    """
     async with contextlib.AsyncExitStack() as exits:
         session = await exits.enter_async_context(
             aiohttp.ClientSession(middlewares=[_no_redirects])
@@ -65,19 +68,24 @@ async def dial(
                     max_msg_size=MAX_FRAME_BYTES,
                 )
                 exits.push_async_callback(_close, socket)
-                grant = await _shake_hands(socket, entry, identity, release)
+                release, grant = await _shake_hands(socket, entry, identity, releases)
         except TimeoutError:
             raise ConnectionError(f"no handshake within {HANDSHAKE_SECONDS:g} s") from None
         except aiohttp.ClientConnectorError as error:
-            raise ConnectionError(f"cannot connect: {error.strerror or error.os_error}") from None
+            refused = isinstance(error.os_error, ConnectionRefusedError)
+            cause = "nothing listens there" if refused else error.os_error
+            raise ConnectionError(f"cannot connect to {entry.url}: {cause}") from None
         except aiohttp.ClientError as error:
             raise ConnectionError(str(error)[:200]) from None
-        yield socket, grant
+        yield socket, release, grant
 
 
 async def _shake_hands(
-    socket: aiohttp.ClientWebSocketResponse, entry: MinerEntry, identity: Identity, release: str
-) -> Grant:
+    socket: aiohttp.ClientWebSocketResponse,
+    entry: MinerEntry,
+    identity: Identity,
+    releases: list[str],
+) -> tuple[str, Grant]:
     async def exchange(message: Message) -> Message:
         await socket.send_bytes(encode(message))
         kind, frame, _ = await socket.receive()
@@ -90,11 +98,12 @@ async def _shake_hands(
     handshake = ValidatorHandshake(
         identity,
         miner=entry.address,
-        release=release,
+        releases=releases,
         certificate=certificate,
         nonce=secrets.token_bytes(NONCE_BYTES),
     )
-    return expect(Grant, await exchange(handshake.prove(await exchange(handshake.hello))))
+    grant = expect(Grant, await exchange(handshake.prove(await exchange(handshake.hello))))
+    return handshake.release, grant
 
 
 async def _close(socket: aiohttp.ClientWebSocketResponse) -> None:

@@ -26,6 +26,7 @@ class Claimant(Protocol):
 @dataclass(eq=False)
 class Claim:
     job: Job
+    release: str
     claimant: Claimant
     # Work that has already been admitted goes first, and waits as long as some miner could take it.
     admitted: bool
@@ -33,7 +34,8 @@ class Claim:
     waited: float = 0.0
 
     def fits(self, link: Link) -> bool:
-        return link.open and self.claimant.accepts(link) and can_serve(link.grant, self.job)
+        wanted = link.open and link.release == self.release and self.claimant.accepts(link)
+        return wanted and can_serve(link.grant, self.job)
 
 
 class Dispatcher:
@@ -110,8 +112,8 @@ class Dispatcher:
                 code="rate_limit_exceeded",
                 retry_after=RETRY_AFTER_SECONDS,
             )
-        ready = [link for link in self._links() if link.ready and link.grant.slots]
-        if ready and not (claim.job.sampling.greedy or any(link.grant.seeded for link in ready)):
+        ours = [link for link in self._links() if link.release == claim.release and link.ready]
+        if ours and not (claim.job.sampling.greedy or any(link.grant.seeded for link in ours)):
             message = "the miners that are ready serve temperature 0 only"
             return ValidatorFault(message, code="miners_unavailable")
         return ValidatorFault("no miner is ready for this request", code="miners_unavailable")

@@ -14,6 +14,7 @@ from spellproof.validator.gateway.link import Link
 from spellproof.validator.gateway.stream import Terms
 from spellproof.validator.policy.routing import Speed
 from spellproof.validator.policy.standing import Standing, Status
+from spellproof.validator.store.log import Seat
 from spellproof.validator.store.members import Sighting
 
 log = logging.getLogger(__name__)
@@ -25,7 +26,11 @@ LONGEST_PAUSE_SECONDS = 2.0
 
 class Fleet:
     def __init__(
-        self, identity: Identity, terms: Terms, registry: Registry, on_room: Callable[[Link], None]
+        self,
+        identity: Identity,
+        terms: Mapping[str, Terms],  # by release
+        registry: Registry,
+        on_room: Callable[[Link], None],
     ) -> None:
         self.links: list[Link] = []
         self._identity = identity
@@ -33,33 +38,34 @@ class Fleet:
         self._registry = registry
         self._members = registry.read()
         self._on_room = on_room
-        self._standings: Mapping[str, Standing] = {}
-        self._speeds: defaultdict[str, Speed] = defaultdict(Speed)
+        self._standings: Mapping[Seat, Standing] = {}
+        self._speeds: defaultdict[Seat, Speed] = defaultdict(Speed)
         self._diallers: dict[MinerEntry, asyncio.Task[None]] = {}
         self._notes: dict[str, str] = {}
 
-    def standing(self, address: str) -> Standing:
-        return self._standings.get(address) or Standing()
+    def standing(self, miner: str, release: str) -> Standing:
+        return self._standings.get(Seat(miner, release)) or Standing()
 
-    def update(self, standings: Mapping[str, Standing]) -> None:
+    def ready(self, release: str | None = None) -> list[Link]:
+        """The links that callers' jobs can go to, when they have room."""
+        links = [link for link in self.links if link.ready and link.open and link.grant.slots]
+        return [link for link in links if release in (None, link.release)]
+
+    def update(self, standings: Mapping[Seat, Standing]) -> None:
         self._standings = standings
         for link in self.links:
             self._apply_standing(link)
 
     def sightings(self, now: float) -> list[Sighting]:
-        links = {link.entry: link for link in self.links}
-        return [
-            Sighting(
-                entry.address,
-                entry.name,
-                _describe(links[entry])
-                if entry in links
-                else self._notes.get(entry.address, "down"),
-                self._speeds[entry.address].value,
-                now,
-            )
-            for entry in self._members.miners
-        ]
+        links, seen = {link.entry: link for link in self.links}, []
+        for entry in self._members.miners:
+            if link := links.get(entry):
+                state = _describe(link), link.speed.value, now, link.release
+                seen.append(Sighting(entry.address, entry.name, *state))
+            else:
+                note = self._notes.get(entry.address, "down")
+                seen.append(Sighting(entry.address, entry.name, note, None, now, None))
+        return seen
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -97,9 +103,9 @@ class Fleet:
             await asyncio.sleep(pause)
 
     async def _serve(self, entry: MinerEntry) -> None:
-        async with dial(entry, self._identity, self._terms.release.id) as (socket, grant):
-            speed = self._speeds[entry.address]
-            link = Link(socket, entry, grant, self._terms, speed, self._on_room)
+        async with dial(entry, self._identity, list(self._terms)) as (socket, release, grant):
+            speed = self._speeds[Seat(entry.address, release)]
+            link = Link(socket, entry, grant, self._terms[release], speed, self._on_room)
             self._notes.pop(entry.address, None)
             log.info("link open", extra={"miner": entry.name, "slots": grant.slots})
             self.links.append(link)
@@ -110,7 +116,7 @@ class Fleet:
                 self.links.remove(link)
 
     def _apply_standing(self, link: Link) -> None:
-        link.standing = self.standing(link.entry.address)
+        link.standing = self.standing(link.entry.address, link.release)
         status, was_ready = link.standing.status(time.time()), link.ready
         link.ready = status is Status.READY
         if status is Status.QUARANTINED:

@@ -59,6 +59,7 @@ class Link:
         on_room: Callable[["Link"], None],
     ) -> None:
         self.entry = entry
+        self.release = terms.release.id
         self.grant = grant
         self.speed = speed
         self.standing = Standing()

@@ -4,24 +4,24 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
 
 from spellproof.host.registry import Registry
 from spellproof.protocol.identity import Identity
-from spellproof.protocol.release import Release
-from spellproof.protocol.vocabulary import Vocabulary
 from spellproof.validator.gateway.books import Books
 from spellproof.validator.gateway.dispatch import Dispatcher
 from spellproof.validator.gateway.fleet import Fleet
-from spellproof.validator.gateway.prober import Prober, ProbeSource
+from spellproof.validator.gateway.metrics import Metrics
+from spellproof.validator.gateway.offering import Offering
+from spellproof.validator.gateway.prober import Prober
 from spellproof.validator.gateway.recorder import Recorder
 from spellproof.validator.gateway.stream import Stream, Terms
 from spellproof.validator.policy.standing import Standing
 from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store.database import Database, StoreError
-from spellproof.validator.store.log import read_standings
+from spellproof.validator.store.log import Seat, read_standings
 from spellproof.validator.store.queue import Backlog, backlog
 
 log = logging.getLogger(__name__)
@@ -35,41 +35,27 @@ class Network:
     def __init__(
         self,
         settings: ValidatorSettings,
-        *,
         identity: Identity,
-        release: Release,
-        vocabulary: Vocabulary,
+        offerings: Sequence[Offering],
         registry: Registry,
         database: Database,
-        probes: ProbeSource,
     ) -> None:
         rng = random.SystemRandom()  # miners must not be able to predict an audit or a probe
-        terms = Terms(
-            identity.address,
-            release,
-            vocabulary.spellings,
-            settings.stall_seconds,
-            settings.slowest_output,
-            settings.slowest_prefill,
-        )
-        self.release = release
-        self.backlog = Backlog(0, {}, None)
+        limits = settings.stall_seconds, settings.slowest_output, settings.slowest_prefill
+        self.offerings = {each.release.id: each for each in offerings}
+        terms = {
+            release: Terms(identity.address, each.release, each.model.vocabulary.spellings, *limits)
+            for release, each in self.offerings.items()
+        }
         self.draining = False
-        self.recorder = Recorder(database, settings.retention_seconds)
         self.dispatcher = Dispatcher(lambda: self.fleet.links, settings, rng)
         self.fleet: Fleet = Fleet(identity, terms, registry, self.dispatcher.offer)
-        self.books = Books(
-            release.id, settings.prices, settings.audit_rate, self.fleet.standing, rng
-        )
-        self._prober = Prober(
-            probes,
-            self.dispatcher,
-            self._keep_probe,
-            context_length=release.context_length,
-            mean_seconds=settings.probe_seconds,
-            rng=rng,
-        )
-        self.fleet.update(database.read(read_standings, release.id))
+        self.metrics = Metrics(self.fleet, self.dispatcher, self.offerings)
+        self.recorder = Recorder(database, settings.retention_seconds, self.metrics.count)
+        self.metrics.store_failing.set_function(lambda: self.recorder.failure is not None)
+        self.books = Books(self.offerings, self.fleet.standing, rng)
+        self._prober = Prober(self.dispatcher, self._keep_probe, rng)
+        self.fleet.update(database.read(read_standings))
 
     async def keep_time(self, on_tick: Callable[[float], None]) -> None:
         """Time-outs count only the ticks that happen. So when the validator itself stalls, or its
@@ -84,20 +70,22 @@ class Network:
             on_tick(seconds)
 
     async def follow_verdicts(self) -> None:
-        def read(db: Connection) -> tuple[dict[str, Standing], Backlog]:
-            return read_standings(db, self.release.id), backlog(db, self.release.id)
+        def read(db: Connection) -> tuple[dict[Seat, Standing], dict[str, Backlog]]:
+            return read_standings(db), {release: backlog(db, release) for release in self.offerings}
 
         while True:
             try:
-                standings, self.backlog = await self.recorder.in_turn(lambda db: db.read(read))
+                standings, backlogs = await self.recorder.in_turn(lambda store: store.read(read))
             except StoreError as error:
-                log.error("cannot read standings: %s", error)
+                log.error("cannot read standings: %s", error.cause)
                 await asyncio.sleep(10 * POLL_SECONDS)
                 continue
-            self.books.backlog = self.backlog.jobs
+            for release, offering in self.offerings.items():
+                offering.backlog = backlogs[release]
             self.fleet.update(standings)
             if not (self.draining or self.recorder.failure):
-                self._prober.tick(POLL_SECONDS, self.fleet.links, self.backlog)
+                for link in self.fleet.links:
+                    self._prober.tick(POLL_SECONDS, link, self.offerings[link.release])
             await asyncio.sleep(POLL_SECONDS)
 
     def _keep_probe(self, stream: Stream, done: Callable[[], None]) -> None:

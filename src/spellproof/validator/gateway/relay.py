@@ -11,7 +11,7 @@ from spellproof.validator.gateway.dispatch import Claim, Dispatcher
 from spellproof.validator.gateway.link import Link
 from spellproof.validator.gateway.stream import Stream
 from spellproof.validator.policy.routing import prefix_marks
-from spellproof.validator.service import Choice
+from spellproof.validator.service import Order
 
 # A job that this many miners in a row cannot begin is given up, before it costs every miner a miss.
 FRUITLESS_TRIES = 4
@@ -31,11 +31,9 @@ class Owner(Protocol):
 
 
 class Relay:
-    def __init__(
-        self, index: int, choice: Choice, key: int, owner: Owner, dispatcher: Dispatcher
-    ) -> None:
+    def __init__(self, order: Order, index: int, owner: Owner, dispatcher: Dispatcher) -> None:
         self.index = index
-        self.choice = choice
+        self.choice = order.choices[index]
         self.pending: list[Token] = []  # not yet taken by the caller; at most `max_tokens`
         self.tokens = 0  # the count that is billed
         self.finish: Finish | None = None
@@ -44,7 +42,8 @@ class Relay:
         self.clean: list[Stream] = []
         self._owner = owner
         self._dispatcher = dispatcher
-        self._marks = list(prefix_marks(key, choice.prompt_ids))
+        self._release = order.release
+        self._marks = list(prefix_marks(order.key, self.choice.prompt_ids))
         self._written: list[int] = []  # by the streams that have settled
         self._tried: set[Link] = set()
         self._fruitless = 0
@@ -64,7 +63,7 @@ class Relay:
             resumed_ids=self._written,
             sampling=self.choice.sampling,
         )
-        self._claim = Claim(job, self, admitted, self._marks)
+        self._claim = Claim(job, self._release, self, admitted, self._marks)
         self._dispatcher.place(self._claim)
 
     def stop(self) -> None:

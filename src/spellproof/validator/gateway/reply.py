@@ -20,10 +20,7 @@ class LiveReply:
         self, order: Order, dispatcher: Dispatcher, on_unpaid: Callable[[Order, int, Stream], None]
     ) -> None:
         self.order = order
-        self.relays = [
-            Relay(index, choice, order.key, self, dispatcher)
-            for index, choice in enumerate(order.choices)
-        ]
+        self.relays = [Relay(order, i, self, dispatcher) for i in range(len(order.choices))]
         self.unread_seconds = 0.0
         self._on_unpaid = on_unpaid
         self._unfinished = set(self.relays)  # as the caller sees it

@@ -40,6 +40,7 @@ class Stream:
     ) -> None:
         self.job = job
         self.miner = miner
+        self.release = terms.release.id
         self.started_at = started_at
         self.token_ids: list[int] = []
         self.finish: Finish | None = None
@@ -83,7 +84,7 @@ class Stream:
             job=self.job.id,
             miner=self.miner,
             validator=self._terms.validator,
-            release=self._terms.release.id,
+            release=self.release,
             signature=end.signature.hex(),
         )
         if not receipt.covers(self.job, self.token_ids, bytes(self._evidence)):
@@ -144,7 +145,7 @@ class Stream:
         return Work(
             reply=reply,
             miner=self.miner,
-            release=self._terms.release.id,
+            release=self.release,
             started_at=self.started_at,
             content=Content(
                 job=self.job,

@@ -1,15 +1,20 @@
-"""The database: opened private to the user, migrated, and used one transaction at a time."""
+"""The database, on SQLite or PostgreSQL: migrated when opened, and used a transaction at a time.
+
+On both, writers take turns and a reader sees one snapshot. So what a change reads stays true until
+it commits, and no query in this package needs to reason about locks.
+"""
 
 import sqlite3
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Engine, create_engine, event
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from spellproof.host.files import private_folder
 from spellproof.protocol.faults import SetupError, ValidatorFault
@@ -23,75 +28,103 @@ _T = TypeVar("_T")
 
 
 class StoreError(ValidatorFault):
+    """Callers may see the message. Only the operator sees `cause`, which can name hosts."""
+
     def __init__(self, error: DBAPIError) -> None:
-        # Only the driver's words: SQLAlchemy's would quote the statement's values.
-        super().__init__(f"the validator's store failed: {error.orig}", code="store_unavailable")
+        super().__init__("the validator cannot use its store", code="store_unavailable")
+        # The driver's first line: the rest, and SQLAlchemy's words, can quote a row's values.
+        self.cause = str(error.orig).partition("\n")[0]
 
 
+@dataclass(frozen=True)
 class Database:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    engine: Engine
+    begin_read: str
+    begin_write: str
 
     @classmethod
-    def open(cls, state: Path, *, create: bool = True) -> Self:
-        path = state / FILE_NAME
-        if not (create or path.exists()):
-            raise SetupError(f"{state} holds no validator's database; name its folder with --state")
-        private_folder(state)
+    def open(cls, state: Path, url: str | None = None, *, create: bool = True) -> Self:
+        """The PostgreSQL database at `url`, or else the SQLite file in the state folder."""
+        database = cls._postgresql(url) if url else cls._sqlite(state, create=create)
         try:
-            if not path.exists():
-                path.touch(mode=0o600)  # SQLite gives its journal files the same mode
-            database = cls(_sqlite(path))
             database.write(_migrate)
-        except (OSError, StoreError) as error:
-            raise SetupError(f"cannot open {path}: {error}") from None
+        except StoreError as error:
+            raise SetupError(f"cannot open {database.name}: {error.cause}") from None
         except CommandError as error:
-            raise SetupError(f"{path} was written by a later version: {error}") from None
+            raise SetupError(f"{database.name} was written by a later version: {error}") from None
         return database
+
+    @property
+    def name(self) -> str:
+        url = self.engine.url
+        return f"the database {url.database}" + (f" on {url.host}" if url.host else "")
 
     def read(
         self, query: Callable[Concatenate[Connection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
     ) -> _T:
-        return self._run("BEGIN", query, *args, **kwargs)
+        return self._run(self.begin_read, lambda db: query(db, *args, **kwargs))
 
     def write(
         self, change: Callable[Concatenate[Connection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
     ) -> _T:
-        """Writers take turns, so what a change reads stays true until it commits."""
-        return self._run("BEGIN IMMEDIATE", change, *args, **kwargs)
+        return self._run(self.begin_write, lambda db: change(db, *args, **kwargs))
 
     def close(self) -> None:
-        self._engine.dispose()
+        self.engine.dispose()
 
-    def _run(
-        self,
-        begin: str,
-        function: Callable[Concatenate[Connection, _P], _T],
-        /,
-        *args: _P.args,
-        **kwargs: _P.kwargs,
-    ) -> _T:
+    def _run(self, begin: str, function: Callable[[Connection], _T]) -> _T:
         try:
-            with self._engine.begin() as connection:
+            with self.engine.begin() as connection:
                 connection.exec_driver_sql(begin)
-                return function(connection, *args, **kwargs)
+                return function(connection)
         except DBAPIError as error:
             raise StoreError(error) from None
 
+    @classmethod
+    def _sqlite(cls, state: Path, *, create: bool) -> Self:
+        path = state / FILE_NAME
+        if not path.exists():
+            if not create:
+                raise SetupError(f"{state} holds no database; name the folder with --state")
+            try:
+                private_folder(state)
+                path.touch(mode=0o600)  # SQLite gives its journal files the same mode
+            except OSError as error:
+                raise SetupError(f"cannot make {path}: {error.strerror}") from None
+        url = URL.create("sqlite", database=str(path))
+        engine = create_engine(url, connect_args={"timeout": LOCK_SECONDS}, max_overflow=-1)
 
-def _sqlite(path: Path) -> Engine:
-    engine = create_engine(
-        URL.create("sqlite", database=str(path)), connect_args={"timeout": LOCK_SECONDS}
-    )
+        @event.listens_for(engine, "connect")
+        def configure(connection: sqlite3.Connection, _: object) -> None:
+            connection.isolation_level = None  # transactions are begun above
+            for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
+                connection.execute(f"PRAGMA {pragma}")
+            connection.execute("PRAGMA secure_delete=ON")  # a deleted prompt is overwritten
 
-    @event.listens_for(engine, "connect")
-    def configure(connection: sqlite3.Connection, _: object) -> None:
-        connection.isolation_level = None  # `Database` begins transactions itself
-        for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
-            connection.execute(f"PRAGMA {pragma}")
-        connection.execute("PRAGMA secure_delete=ON")  # a deleted prompt is overwritten
+        return cls(engine, "BEGIN", "BEGIN IMMEDIATE")
 
-    return engine
+    @classmethod
+    def _postgresql(cls, text: str) -> Self:
+        try:
+            url = make_url(text)
+        except (ArgumentError, ValueError):
+            url = URL.create("unreadable")
+        if url.get_backend_name() not in ("postgresql", "postgres"):
+            raise SetupError("the database URL has the form postgresql://USER:PASSWORD@HOST/NAME")
+        waits = {"connect_timeout": LOCK_SECONDS, "tcp_user_timeout": 3000 * LOCK_SECONDS}
+        try:
+            url = url.set(drivername="postgresql+psycopg")
+            engine = create_engine(url, connect_args=waits, pool_pre_ping=True, max_overflow=-1)
+        except ImportError:
+            raise SetupError("PostgreSQL needs the extra: pip install '.[postgres]'") from None
+        return cls(
+            engine,
+            "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ READ ONLY",
+            # A writer that freezes loses its turn before the others give up on theirs.
+            f"SET LOCAL lock_timeout = '{LOCK_SECONDS}s';"
+            f"SET LOCAL idle_in_transaction_session_timeout = '{LOCK_SECONDS / 2}s';"
+            "SELECT pg_advisory_xact_lock(hashtext('spellproof'))",
+        )
 
 
 def _migrate(connection: Connection) -> None:

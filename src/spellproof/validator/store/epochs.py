@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, case, exists, func, insert, se
 from spellproof.validator.policy.pay import Tally, weights
 from spellproof.validator.policy.scrutiny import EPOCH_SAMPLE, Urgency
 from spellproof.validator.store import queue
+from spellproof.validator.store.log import Seat
 from spellproof.validator.store.schema import audits, epochs, ledger, standings, work
 
 _OPEN = select(epochs).where(epochs.c.closed_at.is_(None))
@@ -92,9 +93,10 @@ def unsettled_lines(db: Connection) -> list[Line]:
     return [line for epoch in numbers for line in _lines(db, epoch)]
 
 
-def settled_pay(db: Connection, release: str) -> dict[str, int]:
-    totals = select(ledger.c.miner, func.sum(ledger.c.paid)).where(ledger.c.release == release)
-    return {miner: int(paid) for miner, paid in db.execute(totals.group_by(ledger.c.miner))}
+def settled_pay(db: Connection) -> dict[Seat, int]:
+    seat = ledger.c.miner, ledger.c.release
+    totals = db.execute(select(*seat, func.sum(ledger.c.paid)).group_by(*seat))
+    return {Seat(miner, release): int(paid) for miner, release, paid in totals}
 
 
 def _lines(db: Connection, epoch: int) -> list[Line]:

@@ -16,6 +16,10 @@ class Limits(NamedTuple):
     concurrency: int | None = None
     budget: int | None = None
 
+    @property
+    def are_counted(self) -> bool:
+        return (self.per_minute, self.concurrency, self.budget) != (None, None, None)
+
 
 class Key(NamedTuple):
     id: int
@@ -36,7 +40,7 @@ def digest(secret: str) -> str:
 
 
 def add_key(db: Connection, name: str, secret: str, limits: Limits, now: float) -> int:
-    row = {"name": name, "digest": digest(secret), "created_at": now, "spent": 0}
+    row = {"name": name, "digest": digest(secret), "created_at": now, "spent": 0, "rested_at": 0}
     added = db.execute(insert(keys).values(row | limits._asdict()).returning(keys.c.id))
     return int(added.scalar_one())
 

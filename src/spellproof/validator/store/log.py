@@ -13,6 +13,13 @@ from spellproof.validator.store.schema import events, standings
 _events: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
+class Seat(NamedTuple):
+    """What has a standing."""
+
+    miner: str
+    release: str
+
+
 class Entry(NamedTuple):
     number: int
     miner: str
@@ -53,10 +60,10 @@ def append(
     return before, after
 
 
-def read_standings(db: Connection, release: str) -> dict[str, Standing]:
-    """By address. A miner that has no events yet is absent, and stands as `Standing()`."""
-    rows = db.execute(select(standings).where(standings.c.release == release))
-    return {row.miner: _standing(row.standing) for row in rows}
+def read_standings(db: Connection) -> dict[Seat, Standing]:
+    """A miner that has no events yet is absent, and stands as `Standing()`."""
+    rows = db.execute(select(standings))
+    return {Seat(row.miner, row.release): _standing(row.standing) for row in rows}
 
 
 def entries_after(db: Connection, number: int, limit: int = 10_000) -> list[Entry]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, delete, insert, select
 
-from spellproof.protocol.faults import SetupError
+from spellproof.host.logs import printable
 from spellproof.protocol.release import Release
 from spellproof.validator.store.schema import miners, releases
 
@@ -16,19 +16,14 @@ class Sighting(NamedTuple):
     link: str
     speed: float | None
     seen_at: float
+    release: str | None
 
 
-def add_release(db: Connection, release: Release, now: float) -> None:
+def add_release(db: Connection, release: Release, name: str) -> None:
     db.execute(delete(releases).where(releases.c.id == release.id))
-    document = release.model_dump_json()
-    db.execute(insert(releases).values(id=release.id, document=document, served_at=now))
-
-
-def served_release(db: Connection) -> Release:
-    document = db.scalar(select(releases.c.document).order_by(releases.c.served_at.desc()))
-    if document is None:
-        raise SetupError("this validator has not run yet, so it knows no miners")
-    return Release.model_validate_json(document)
+    db.execute(
+        insert(releases).values(id=release.id, document=release.model_dump_json(), name=name)
+    )
 
 
 def read_releases(db: Connection) -> dict[str, Release]:
@@ -38,10 +33,17 @@ def read_releases(db: Connection) -> dict[str, Release]:
 
 
 def note_sightings(db: Connection, sightings: Sequence[Sighting]) -> None:
+    """A miner that is down stays with the release that it last ran."""
     if sightings:
-        addresses = [each.address for each in sightings]
-        db.execute(delete(miners).where(miners.c.address.in_(addresses)))
-        db.execute(insert(miners), [each._asdict() for each in sightings])
+        theirs = miners.c.address.in_([each.address for each in sightings])
+        gone = db.execute(delete(miners).where(theirs).returning(miners))
+        last = {row.address: row.release for row in gone}
+        rows = [
+            # A note can quote a miner, and PostgreSQL takes no NUL.
+            each._replace(link=printable(each.link), release=each.release or last.get(each.address))
+            for each in sightings
+        ]
+        db.execute(insert(miners), [row._asdict() for row in rows])
 
 
 def read_sightings(db: Connection) -> list[Sighting]:

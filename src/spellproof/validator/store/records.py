@@ -61,4 +61,10 @@ class Usage(Struct, frozen=True, kw_only=True):
     ending: Ending
 
 
-Record = Work | Usage
+class Freed(Struct, frozen=True):
+    """The reply no longer counts against its key's limits."""
+
+    reply: str
+
+
+Record = Work | Usage | Freed

@@ -24,7 +24,7 @@ releases = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("document", Text, nullable=False),
-    Column("served_at", Double, nullable=False),  # when a gateway last started with it
+    Column("name", Text, nullable=False),  # that callers ask for
 )
 
 miners = Table(
@@ -35,6 +35,7 @@ miners = Table(
     Column("link", Text, nullable=False),  # what a gateway last saw of it, in words
     Column("speed", Double),
     Column("seen_at", Double, nullable=False),
+    Column("release", Text),  # that it last linked with
 )
 
 keys = Table(
@@ -50,6 +51,18 @@ keys = Table(
     Column("concurrency", Integer),
     Column("budget", BigInteger),
     Column("spent", BigInteger, nullable=False),
+    Column("rested_at", Double, nullable=False),  # when its rate limit will have refilled
+)
+
+# The open requests of keys that have limits.
+holds = Table(
+    "holds",
+    metadata,
+    Column("reply", Text, primary_key=True),
+    Column("key", Integer, ForeignKey("keys.id"), nullable=False, index=True),
+    Column("most", BigInteger, nullable=False),  # that the request can cost
+    Column("gateway", Text, nullable=False),
+    Column("until", Double, nullable=False),  # unless its gateway lives to renew it
 )
 
 usage = Table(

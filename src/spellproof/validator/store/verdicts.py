@@ -1,10 +1,10 @@
-"""All that follows from a verdict, in one transaction."""
+"""All that follows from a verdict or a lift, in one transaction."""
 
-from sqlalchemy import Connection, delete, select, update
+from sqlalchemy import ColumnElement, Connection, delete, select, update
 
 from spellproof.audit.verdict import Outcome, Verdict
 from spellproof.validator.policy.scrutiny import LOOK_BACK_JOBS, Urgency
-from spellproof.validator.policy.standing import Judged, Standing
+from spellproof.validator.policy.standing import Judged, Lifted, Standing
 from spellproof.validator.store import log, queue
 from spellproof.validator.store.schema import audits, contents, epochs, events, work
 from spellproof.validator.store.work import StoredWork
@@ -43,6 +43,12 @@ def judge(
     return before, after
 
 
+def lift(db: Connection, miner: str, release: str, event: Lifted) -> None:
+    log.append(db, miner, release, event)
+    if event.pardon:
+        db.execute(update(work).where(_unsettled(miner, release)).values(withheld=False))
+
+
 def _keep_evidence(db: Connection, job: StoredWork) -> None:
     flagged = select(events.c.work).where(
         events.c.miner == job.miner,
@@ -53,12 +59,11 @@ def _keep_evidence(db: Connection, job: StoredWork) -> None:
 
 
 def _look_back(db: Connection, job: StoredWork) -> None:
-    unsettled = select(epochs.c.number).where(epochs.c.settled_at.is_(None))
-    passed_over = select(work.c.number).where(
-        work.c.epoch.in_(unsettled),
-        work.c.miner == job.miner,
-        work.c.release == job.release,
-        queue.auditable(),
-    )
+    passed_over = select(work.c.number).where(_unsettled(job.miner, job.release), queue.auditable())
     latest = db.scalars(passed_over.order_by(work.c.number.desc()).limit(LOOK_BACK_JOBS)).all()
     queue.enqueue(db, latest, Urgency.WATCHED)
+
+
+def _unsettled(miner: str, release: str) -> ColumnElement[bool]:
+    unsettled = select(epochs.c.number).where(epochs.c.settled_at.is_(None))
+    return work.c.epoch.in_(unsettled) & (work.c.miner == miner) & (work.c.release == release)

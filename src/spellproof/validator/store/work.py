@@ -12,8 +12,8 @@ from spellproof.protocol.faults import MissReason
 from spellproof.protocol.receipt import Receipt
 from spellproof.validator.store import log
 from spellproof.validator.store.epochs import open_epoch
-from spellproof.validator.store.records import Content, Ending, Record, Usage, Work
-from spellproof.validator.store.schema import audits, contents, epochs, keys, usage, work
+from spellproof.validator.store.records import Content, Ending, Freed, Record, Usage, Work
+from spellproof.validator.store.schema import audits, contents, epochs, holds, keys, usage, work
 
 # Small enough that deleting never holds up the gateway's commits for long.
 _PURGE_BATCH = 500
@@ -45,6 +45,20 @@ def record(db: Connection, records: Sequence[Record], now: float, keep_until: fl
         for each in replies:
             charges[each.key] += each.cost
         db.execute(_CHARGE, [{"key": key, "cost": cost} for key, cost in charges.items()])
+    if freed := [each.reply for each in records if isinstance(each, Freed)]:
+        db.execute(delete(holds).where(holds.c.reply.in_(freed)))
+
+
+def record_again(db: Connection, records: Sequence[Record], now: float, keep_until: float) -> None:
+    """A commit whose answer was lost may have happened all the same. Nothing is written twice."""
+    missing = []
+    for each in records:
+        if isinstance(each, Usage) and (stored := find_usage(db, each.reply)):
+            if stored.cost != each.cost:  # the caller has since been told that it failed
+                refund(db, each.reply)
+        elif not (isinstance(each, Work) and read_work(db, work.c.job == each.content.job.id)):
+            missing.append(each)
+    record(db, missing, now, keep_until)
 
 
 _CHARGE = (

@@ -30,6 +30,7 @@ def upgrade() -> None:
         sa.Column("concurrency", sa.Integer(), nullable=True),
         sa.Column("budget", sa.BigInteger(), nullable=True),
         sa.Column("spent", sa.BigInteger(), nullable=False),
+        sa.Column("rested_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
         sa.UniqueConstraint("digest"),
     )
@@ -40,13 +41,14 @@ def upgrade() -> None:
         sa.Column("link", sa.Text(), nullable=False),
         sa.Column("speed", sa.Double(), nullable=True),
         sa.Column("seen_at", sa.Double(), nullable=False),
+        sa.Column("release", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("address"),
     )
     op.create_table(
         "releases",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("document", sa.Text(), nullable=False),
-        sa.Column("served_at", sa.Double(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_table(
@@ -124,6 +126,20 @@ def upgrade() -> None:
     op.create_index(
         "ix_events_miner", "events", ["miner", "release", "kind", "number"], unique=False
     )
+    op.create_table(
+        "holds",
+        sa.Column("reply", sa.Text(), nullable=False),
+        sa.Column("key", sa.Integer(), nullable=False),
+        sa.Column("most", sa.BigInteger(), nullable=False),
+        sa.Column("gateway", sa.Text(), nullable=False),
+        sa.Column("until", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["key"],
+            ["keys.id"],
+        ),
+        sa.PrimaryKeyConstraint("reply"),
+    )
+    op.create_index(op.f("ix_holds_key"), "holds", ["key"], unique=False)
     op.create_table(
         "ledger",
         sa.Column("epoch", sa.Integer(), nullable=False),
