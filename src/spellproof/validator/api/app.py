@@ -53,12 +53,12 @@ class _Api:
         options = plan.options
         writer = (StreamWriter if options.stream else PlainWriter)(endpoint, plan)
         order = Order(
-            writer.id,
-            key,
-            plan.choices,
-            plan.prompt_tokens,
-            options.audit_first,
-            plan.model.release.id,
+            id=writer.id,
+            key=key,
+            release=plan.model.release.id,
+            choices=plan.choices,
+            prompt_tokens=plan.prompt_tokens,
+            audit_first=options.audit_first,
         )
         wire = Wire(request, writer.id, options, self._patience)
         try:
