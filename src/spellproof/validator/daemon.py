@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from aiohttp import web
+
 from spellproof.host.children import Child
 from spellproof.host.files import load_identity, read_text, write_private
 from spellproof.host.listener import bind, serve
@@ -79,9 +81,8 @@ class Validator:
             database.write(add_release, each.release, each.model.name)
         network = Network(settings, self.identity, self.offerings, self.registry, database)
         desk = Desk(settings, network, database)
-        models = [each.model for each in self.offerings]
-        api = make_app(desk, models)
-        publish_releases(api, self.identity.address, models)
+        api = make_app(desk, [each.model for each in self.offerings])
+        publish_releases(api, self.identity.address, self.offerings)
         allow_origins(api, settings.cors_origins)
         async with in_background(network.recorder.run()):
             async with contextlib.AsyncExitStack() as exits:
@@ -95,9 +96,7 @@ class Validator:
                 )
                 await exits.enter_async_context(duties)
                 if self.operator_listener:
-                    page = make_operator_app(
-                        database, self._operator_key(), network.metrics.registry
-                    )
+                    page = self._operator_app(network)
                     await exits.enter_async_context(serve(page, self.operator_listener))
                 await exits.enter_async_context(serve(api, self.listener))
                 yield desk
@@ -126,12 +125,13 @@ class Validator:
             await desk.drain()
         log.info("stopped")
 
-    def _operator_key(self) -> str:
+    def _operator_app(self, network: Network) -> web.Application:
         if not self.operator_key_file.exists():
             write_private(self.operator_key_file, f"{secrets.token_urlsafe(32)}\n".encode())
-        if key := read_text(self.operator_key_file).strip():
-            return key
-        raise SetupError(f"{self.operator_key_file} is empty; delete it to get a new key")
+        if not (key := read_text(self.operator_key_file).strip()):
+            raise SetupError(f"{self.operator_key_file} is empty; delete it to get a new key")
+        vocabularies = {each.release.id: each.model.vocabulary for each in self.offerings}
+        return make_operator_app(self.database, key, network.metrics.registry, vocabularies)
 
 
 def url_of(listener: socket.socket) -> str:

@@ -1,9 +1,10 @@
-"""Which release a validator serves."""
+"""Which release a validator serves, and by which calibration it is audited."""
 
 import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
+from spellproof.audit.calibration import Calibration, read_calibration, shipped_calibration
 from spellproof.host.checkpoint import Checkpoint, read_release
 from spellproof.host.files import private_folder, write_private
 from spellproof.host.settings import DEFAULT_MODEL
@@ -32,3 +33,17 @@ def pin_release(settings: ValidatorSettings, *, weights: bool) -> Pinned:
     private_folder(file.parent)
     write_private(file, release.model_dump_json(indent=2).encode())
     return Pinned(checkpoint, release, file)
+
+
+def find_calibration(settings: ValidatorSettings, release: Release) -> Calibration | None:
+    """The one that is named, or beside the release, or shipped, or that a worker made here."""
+    if settings.calibration:
+        return read_calibration(settings.calibration)
+    if settings.release and (beside := settings.release.with_name("calibration.json")).exists():
+        return read_calibration(beside)
+    made = made_calibration_file(settings, release)
+    return shipped_calibration(release) or (read_calibration(made) if made.exists() else None)
+
+
+def made_calibration_file(settings: ValidatorSettings, release: Release) -> Path:
+    return settings.state / f"calibration-{release.id[:16]}.json"

@@ -19,11 +19,11 @@ class Choice(NamedTuple):
 class Order:
     id: str  # the `id` of the reply, by which the caller can ask for its receipt
     key: int
-    release: str
     choices: Sequence[Choice]
     prompt_tokens: int  # as billed: a prompt that several choices share counts once
     # The caller is sent no text until `serve` has been left, which then waits for the audit.
-    audit_first: bool = False
+    audit_first: bool
+    release: str
 
 
 class Delivery(NamedTuple):

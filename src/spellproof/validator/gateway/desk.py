@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from spellproof.audit.verdict import Outcome
-from spellproof.protocol.faults import CallerError, ValidatorFault
+from spellproof.protocol.faults import ValidatorFault
 from spellproof.validator.gateway.accounts import Accounts
 from spellproof.validator.gateway.network import POLL_SECONDS, Network
 from spellproof.validator.gateway.reply import LiveReply
@@ -23,6 +23,7 @@ from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store.database import Database, StoreError
 from spellproof.validator.store.records import Record
 from spellproof.validator.store.work import refund, verdicts_of_reply
+from spellproof.validator.text.prompt import context_exceeded
 
 
 class Desk:
@@ -127,11 +128,7 @@ class Desk:
         choices = []
         for prompt_ids, sampling in order.choices:
             if (room := longest - len(prompt_ids)) < 1:
-                raise CallerError(
-                    f"the prompt has {len(prompt_ids)} tokens, and the maximum context length of "
-                    f"the miners that are ready is {longest} tokens",
-                    code="context_length_exceeded",
-                )
+                raise context_exceeded(longest, len(prompt_ids), "messages")
             fitted = replace(sampling, max_tokens=min(sampling.max_tokens, room))
             choices.append(Choice(prompt_ids, fitted))
         return dataclasses.replace(order, choices=choices)
