@@ -12,7 +12,7 @@ from spellproof.audit.calibration import Calibration, KnownGood
 from spellproof.audit.checks import Assessment
 from spellproof.audit.examination import Examination
 from spellproof.audit.form import contradictions, job_of, malformation, prompt_key
-from spellproof.audit.limits import HOSTILE, SCREEN, TRUSTED, Limits
+from spellproof.audit.limits import FLAGRANT, HOSTILE, SCREEN, TRUSTED, Limits
 from spellproof.audit.readings import Readings
 from spellproof.audit.reference import Reference
 from spellproof.audit.verdict import Outcome, Verdict
@@ -96,7 +96,7 @@ class Auditor:
         return bool(
             drift < _EXACT_DRIFT * self.calibration.typical_sway
             and good.sway / _SWAY_DRIFT < sway < good.sway * _SWAY_DRIFT
-            and not Assessment(readings, self.calibration, HOSTILE, ()).findings
+            and not Assessment(readings, self.calibration, FLAGRANT, ()).findings
         )
 
 
@@ -130,12 +130,12 @@ def judge(
     verdict = under(TRUSTED)
     if not verdict.findings:
         return verdict
+    if probe:
+        return replace(verdict, flagrant=bool(under(FLAGRANT).findings))
     if under(HOSTILE).findings:
         subject.add_control()
         if (strict := under(HOSTILE)).findings:
-            return replace(verdict if probe else strict, flagrant=True)
-    if probe:
-        return verdict
+            return replace(strict, flagrant=True)
     note = f"set aside, as a caller chose the prompt: {verdict.findings[0].message}"
     return replace(verdict, outcome=Outcome.PASS, findings=(), doubtful=True, note=note)
 

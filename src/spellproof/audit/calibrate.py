@@ -67,12 +67,13 @@ def calibrate(
     advance: Callable[[], object] = lambda: None,
 ) -> Calibration:
     """`advance` is called after each job and each recorded transcript."""
-    transcripts, own = [], []
+    transcripts, own, controls = [], [], []
     cheats: dict[str, list[Readings]] = {name: [] for name in QUANTISERS}
     for index, transcript in enumerate(_decode_all(reference, jobs)):
         examination = Examination(reference, transcript)
         examination.pool()
-        examination.add_control()
+        control = examination.floor(reference.control(examination.ids, examination.rows))
+        controls.append(_as_miner(examination.readings, control.distance))
         for name, alter in QUANTISERS.items() if index % _CHEAT_STRIDE == 0 else ():
             cheat = reference.rounded(examination.ids, examination.rows, alter=alter)
             cheats[name].append(_as_miner(examination.readings, examination.floor(cheat).distance))
@@ -85,7 +86,6 @@ def calibrate(
         raise SetupError(f"the model gives no finite logits in {reference.floor_dtype}")
     engine = f"transformers {transformers.__version__} in {reference.floor_dtype}"
     here = hardware(reference.model.device)
-    controls = [_as_miner(each, each.control.distance) for each in own if each.control]
     sources = [
         _source(f"{engine}, batched decode", here, own, typical_sway),
         _source(f"{engine}, unfused attention", here, controls, typical_sway),
@@ -135,10 +135,8 @@ def _as_miner(readings: Readings, distance: Distance) -> Readings:
 
 
 def _source(engine: str, where: str, readings: Sequence[Readings], typical_sway: float) -> Source:
-    def noises(passes: int | None) -> list[tuple[Noise, Distance]]:
-        every = (
-            (Noise.of(r, r.floors[:passes], typical_sway), r.claims.distance) for r in readings
-        )
+    def noises(*, pooled: bool) -> list[tuple[Noise, Distance]]:
+        every = ((Noise.of(r, typical_sway, pooled=pooled), r.claims.distance) for r in readings)
         return [(noise, distance) for noise, distance in every if noise.steady.any()]
 
     def bands(responses: list[tuple[Noise, Distance]]) -> Bands:
@@ -148,7 +146,7 @@ def _source(engine: str, where: str, readings: Sequence[Readings], typical_sway:
         )
         return Bands(shape=shape, level=level)
 
-    pooled = noises(None)
+    pooled = noises(pooled=True)
     tokens = sum(int(noise.steady.sum()) for noise, _ in pooled)
     if tokens < LEAST_TOKENS:
         raise SetupError(f"{engine} gave {tokens} usable tokens; calibration needs {LEAST_TOKENS}")
@@ -157,7 +155,7 @@ def _source(engine: str, where: str, readings: Sequence[Readings], typical_sway:
         hardware=where,
         responses=len(pooled),
         tokens=tokens,
-        single=bands(noises(1)),
+        single=bands(noises(pooled=False)),
         pooled=bands(pooled),
     )
 

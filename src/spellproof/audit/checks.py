@@ -21,8 +21,7 @@ _SHOWN = 16
 # logit. A normal difference of two logits gives 1.2; this allows for a third more noise.
 _FLIP_SLOPE = 0.9
 # The cheats that the flip test bets on: within so many deviations, flip with this chance.
-_SWAP_WIDTHS = (2.0, 4.0, 8.0)
-_SWAP_CHANCE = 0.6
+_SWAPS = [(width, chance) for width in (3.0, 5.0, 8.0) for chance in (0.5, 0.9)]
 
 _SUBJECTS = {"shape": "the logprobs", "level": "the uncentred logprobs"}
 
@@ -36,8 +35,10 @@ class Assessment:
         self._readings, self._claims = readings, readings.claims
         self._calibration, self._limits, self._stops = calibration, limits, stops
         self._control = readings.control if limits.controlled else None
-        floors = readings.floors if limits.pooled else readings.floors[:1]
-        self._noise = Noise.of(readings, floors, calibration.typical_sway, self._control)
+        self._noise = Noise.of(
+            readings, calibration.typical_sway, pooled=limits.pooled, controlled=limits.controlled
+        )
+        self._scale = calibration.loudness * self._noise.aftershock
         self.tokens = int(self._noise.steady.sum())
         self.ratio: float | None = None
         self.findings: tuple[Finding, ...] = ()
@@ -58,6 +59,7 @@ class Assessment:
             deviations = self._limits.deviations + (0 if span is whole else STRETCH_DEVIATIONS)
             mean, positions = span.summary()
             limit = self._limit(measure, positions, deviations, control)
+            limit += math.log(self._noise.aftershock[span.positions[-1]])
             if mean > limit:
                 return Finding(
                     check=Check.FINGERPRINT,
@@ -77,13 +79,14 @@ class Assessment:
         """The widest over the calibration's sources, moved up to wherever the control stands."""
         centre = control.summary()[0] if control else -math.inf
         return max(
-            band.limit(positions, deviations) + max(0.0, centre - band.mean)
+            band.limit(positions, deviations, self._limits.least_between)
+            + max(0.0, centre - band.mean)
             for band in self._calibration.bands(measure, pooled=self._limits.pooled)
         )
 
     def _false_logprobs(self) -> Iterator[Finding]:
         claims = self._claims
-        allowed = self._limits.logprob_units * self._calibration.loudness * self._noise.unit
+        allowed = self._limits.logprob_units * self._scale * self._noise.unit
         for excess, fault in (
             (claims.worst_logprob, "a logprob differs from the reference's"),
             (claims.omitted, f"the top {TOP} leave out a token that beats one of them"),
@@ -98,7 +101,7 @@ class Assessment:
     def _false_draws(self) -> Iterator[Finding]:
         """Each token is judged alone, so that one forced token is never averaged away."""
         claims, noise = self._claims, self._noise
-        units = self._limits.draw_units * self._calibration.loudness
+        units = self._limits.draw_units * self._scale
         stops = list(self._stops)
         ends = np.isin(claims.chosen, stops) != np.isin(claims.winner, stops)
         replays = (
@@ -135,12 +138,14 @@ class Assessment:
         pairs = np.sort([claims.winner, claims.runner_up], axis=0)
         at = np.unique(pairs, axis=1, return_index=True)[1]
         at = at[noise.steady[at]]
-        deviation = self._calibration.loudness * (noise.usual + noise.offset)[at]
+        deviation = (self._scale * (noise.usual + noise.offset))[at]
         lead, flipped = claims.lead[at] / deviation.clip(min=1e-9), claims.flipped[at]
         honest = 1 / (1 + np.exp(_FLIP_SLOPE * lead.clip(max=50)))
-        terms = np.log(np.where(flipped, _SWAP_CHANCE / honest, (1 - _SWAP_CHANCE) / (1 - honest)))
-        best = max(terms[lead < width].sum() for width in _SWAP_WIDTHS)
-        if best < math.log(self._limits.flip_odds * len(_SWAP_WIDTHS)):
+        log_odds = []
+        for width, chance in _SWAPS:
+            odds = np.where(flipped, chance / honest, (1 - chance) / (1 - honest))
+            log_odds.append(np.log(odds[lead < width]).sum())
+        if np.logaddexp.reduce(log_odds) < math.log(self._limits.flip_odds * len(_SWAPS)):
             return None
         flips = at[flipped][np.argsort(-lead[flipped])]
         message = (

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from spellproof.audit.readings import NEIGHBOURS, Claims, Distance, Floats, Floor, Readings
 from spellproof.audit.reference import Reference
-from spellproof.audit.replay import Draw
+from spellproof.audit.replay import Bounds, Draw
 from spellproof.protocol.draw import cutoff, gumbel, score
 from spellproof.protocol.evidence import TOP
 from spellproof.protocol.sampling import LOWEST_TEMPERATURE, UNSEEDED
@@ -18,6 +17,8 @@ from spellproof.protocol.transcript import Transcript
 
 # With the plain pass, five in all: enough to find every unstable position that was measured.
 DITHERED_PASSES = 4
+# These look only for chaos, which shows in nearly every pass.
+_PROMPT_PASSES = 2
 
 # Reported logprobs are held within this, so that no square of one overflows. vLLM's least is -9999.
 _LOGPROB_BOUND = 1e4
@@ -59,8 +60,13 @@ class Examination:
             distance=_distance(errors),
             worst_logprob=_floats(errors.abs().amax(-1)),
             chosen=self._listed[:, -1].cpu().numpy(),
-            **{name: exact[name].cpu().numpy() for name in ("winner", "runner_up", "flipped")},
-            **{name: _floats(exact[name]) for name in ("omitted", "lead", "margin", "own_margin")},
+            winner=exact["winner"].cpu().numpy(),
+            runner_up=exact["runner_up"].cpu().numpy(),
+            flipped=exact["flipped"].cpu().numpy(),
+            lead=_floats(exact["lead"]),
+            omitted=_floats(exact["omitted"]),
+            margin=_floats(exact["margin"]),
+            own_margin=_floats(exact["own_margin"]),
         )
         penalty = sampling.repetition_penalty
         self.readings = Readings(claims, min(1.0, max(penalty, 1 / penalty) - 1))
@@ -75,6 +81,7 @@ class Examination:
     def add_control(self) -> None:
         if self.readings.control is None:
             self.readings.control = self.floor(self._reference.control(self.ids, self.rows))
+            self.readings.prompt_sway = self._prompt_sway()
 
     def floor(self, blocks: Iterator[Tensor]) -> Floor:
         """How far another pass over the same ids lies from the exact one."""
@@ -91,6 +98,20 @@ class Examination:
             stray=_floats((torch.cat(duel) - self._duel_logits - offset).abs().amax(1)),
             offset=_floats(offset[:, 0].abs()),
         )
+
+    def _prompt_sway(self) -> float:
+        context, worst = self.ids[: self._start], []
+        exact = self._reference.exact(context, len(context))
+        dithered = [
+            self._reference.rounded(context, len(context), dither=True)
+            for _ in range(_PROMPT_PASSES)
+        ]
+        for logits, *others in zip(exact, *dithered, strict=True):
+            top = logits.topk(TOP).indices
+            worst += [
+                (other - logits).gather(1, top).std(1, correction=0).max() for other in others
+            ]
+        return float(torch.stack(worst).nan_to_num(math.inf).max())
 
     def _align(self, blocks: Iterator[Tensor]) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
         """Each block's rows and its tokens, then its logits with and without the prompt's rows."""
@@ -177,11 +198,11 @@ class Examination:
         }
 
 
-def _around(logits: Tensor) -> Any:
+def _around(logits: Tensor) -> Bounds:
     return lambda error: (logits - error, logits + error)
 
 
-def _around_report(logits: Tensor, ids: Tensor, reported: Tensor) -> Any:
+def _around_report(logits: Tensor, ids: Tensor, reported: Tensor) -> Bounds:
     """Bounds on the miner's own logits: tight at the `ids` that it listed, and loose elsewhere."""
     loose = _UNLISTED_ERROR + _UNLISTED_FACTOR * (reported - logits[ids]).abs().max()
     ceiling = reported[:TOP].min()

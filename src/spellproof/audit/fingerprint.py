@@ -69,9 +69,9 @@ class Band(Struct, frozen=True, kw_only=True):
         variance = max(unexplained, _LEAST_BETWEEN**2) + within**2 / counts.sum()
         return cls(mean=mean, within=within, skew=max(skew, 0.0), between=math.sqrt(variance))
 
-    def limit(self, positions: int, deviations: float) -> float:
+    def limit(self, positions: int, deviations: float, least_between: float = 0.0) -> float:
         """The mean log ratio that is as rare as so many standard deviations of a normal. The last
         term is Cornish and Fisher's correction for skew, which matters in short replies."""
-        spread = math.sqrt(self.between**2 + self.within**2 / positions)
+        spread = math.sqrt(max(self.between, least_between) ** 2 + self.within**2 / positions)
         skew = self.skew * (deviations**2 - 1) / 6 * self.within / positions
         return self.mean + deviations * spread + skew

@@ -1,28 +1,33 @@
 """How far a transcript may go before it is flagged. The calibration gives these their scale."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
-    pooled: bool  # judge against all the rounded passes, or only the first
-    controlled: bool  # widen the limits by whatever the control did
     deviations: float  # of the mean log ratio, in the honest band
     draw_units: float  # by which a chosen token may lose, in `Noise.unit`
     logprob_units: float  # by which any one logprob may be off
     flip_odds: float  # the likelihood ratio at which near-ties went the wrong way too often
+    pooled: bool = True  # judge against all the rounded passes, or only the first
+    controlled: bool = False  # allow for what the control did, and for chaos in the prompt
+    least_between: float = 0.0  # the spread between responses to allow, if the band's is less
 
 
 # A long reply has many stretches, so each must pass a limit this many deviations further out.
 STRETCH_DEVIATIONS = 2.0
 
-# Clears about 99 honest transcripts in 100 after two passes. The rest are scored again.
-SCREEN = Limits(False, False, deviations=2.3, draw_units=6, logprob_units=10, flip_odds=1e2)
-
 # For prompts that the validator chose. The test for a strike allows 1 honest flag in 100, and these
-# aim at under 1 in 1,000. The units are twice the worst that calibration traffic reached.
-TRUSTED = Limits(True, False, deviations=3.3, draw_units=6, logprob_units=10, flip_odds=1e4)
+# aim at 1 in 400. The units are twice the worst that 3,000 tokens of ordinary traffic reached.
+TRUSTED = Limits(deviations=2.9, draw_units=6, logprob_units=10, flip_odds=200)
 
-# For prompts that a caller chose, perhaps as the worst of a billion tried on a copy of the miner's
-# engine. Seven deviations and odds of 10^12 are each about one chance in 10^12.
-HOSTILE = Limits(True, True, deviations=7.0, draw_units=10, logprob_units=16, flip_odds=1e12)
+# Clears most honest transcripts after two passes. The rest are scored again, for `TRUSTED`.
+SCREEN = replace(TRUSTED, pooled=False, deviations=2.0, flip_odds=50)
+
+# A flag beyond these counts for more. Seven deviations and these odds are each one chance in 10^12.
+FLAGRANT = Limits(deviations=7.0, draw_units=10, logprob_units=16, flip_odds=1e12)
+
+# For prompts that a caller chose, perhaps as the worst of very many tried on a copy of the miner's
+# engine. One unlucky rounding in a prompt shifts the whole reply, which prompts of random tokens
+# bring out: their ratios spread by 0.06, with a long tail.
+HOSTILE = replace(FLAGRANT, controlled=True, least_between=0.1)

@@ -1,6 +1,5 @@
 """What the honest passes over a transcript say about each of its positions."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -8,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from spellproof.audit.fingerprint import Ratios
-from spellproof.audit.readings import NEIGHBOURS, Distance, Floats, Floor, Ids, Mask, Readings
+from spellproof.audit.readings import NEIGHBOURS, Distance, Floats, Ids, Mask, Readings
 
 Measure = Literal["shape", "level"]
 MEASURES: tuple[Measure, ...] = ("shape", "level")
@@ -21,6 +20,9 @@ UNSTABLE_SWAY = 6.0
 # hide a forced token behind the chaos that the token itself sets off.
 _HINDSIGHT = 3.0
 
+# Stands in for infinity where that could be multiplied by zero.
+_ENDLESS = 1e9
+
 
 @dataclass(frozen=True)
 class Noise:
@@ -29,19 +31,23 @@ class Noise:
     unit: Floats  # in logits: the worst that any pass did at or near the position
     usual: Floats  # in logits: the standard deviation of one honest logit
     offset: Floats  # in logits: the worst that the error common to all logits did to a draw
+    # At least 1. An unstable position leaves a different cache in each engine, and may move all
+    # that follows, however steady that seems. This is by how much the limits widen for it.
+    aftershock: Floats
     chosen: Ids
 
     @classmethod
     def of(
-        cls,
-        readings: Readings,
-        floors: Sequence[Floor],
-        typical_sway: float,
-        control: Floor | None = None,
+        cls, readings: Readings, typical_sway: float, *, pooled: bool, controlled: bool = False
     ) -> Self:
         tokens = len(readings.claims.chosen)
-        passes = [*floors, control] if control else floors
+        floors = readings.floors if pooled else readings.floors[:1]
+        passes = [*floors, readings.control] if controlled and readings.control else floors
+        unstable = UNSTABLE_SWAY * typical_sway
         sway = _worst([each.sway for each in passes])
+        shock = np.maximum.accumulate(sway)[-tokens:].clip(
+            min=readings.prompt_sway if controlled else 0
+        )
         near = sliding_window_view(np.pad(sway, NEIGHBOURS), 2 * NEIGHBOURS + 1)[-tokens:]
         so_far = near[:, : NEIGHBOURS + 1].max(1)
         sway = np.minimum(near.max(1), _HINDSIGHT * so_far).clip(min=typical_sway)
@@ -54,10 +60,11 @@ class Noise:
         offset = _worst([each.offset for each in passes])
         return cls(
             floor=floor,
-            steady=(sway < UNSTABLE_SWAY * typical_sway) & np.isfinite(floor.level + stray),
+            steady=(sway < unstable) & np.isfinite(floor.level + stray),
             unit=np.maximum(sway, stray),
             usual=np.maximum(_pooled([each.sway[-tokens:] for each in passes]), stray),
-            offset=readings.offset_weight * np.maximum(offset.clip(max=1e9), sway.clip(max=1e9)),
+            offset=readings.offset_weight * np.maximum(offset, sway).clip(max=_ENDLESS),
+            aftershock=(shock / unstable).clip(1, _ENDLESS) if pooled else np.ones(tokens),
             chosen=readings.claims.chosen,
         )
 

@@ -49,7 +49,7 @@ class Precisions:
                 stack.enter_context(layer.register_forward_hook(restore, always_call=True))
             yield
 
-    def _cast(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    def _cast(self, weight: nn.Parameter, dtype: torch.dtype) -> Tensor:
         stored = self._stored[weight]
         if dtype == self._dtype or not stored.is_floating_point():
             return stored

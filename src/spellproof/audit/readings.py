@@ -56,3 +56,4 @@ class Readings:
     offset_weight: float
     floors: list[Floor] = field(default_factory=list)
     control: Floor | None = None
+    prompt_sway: float = 0.0  # the worst anywhere in the prompt; measured with the control

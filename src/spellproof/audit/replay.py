@@ -23,6 +23,9 @@ _HALVINGS = 8
 # An engine sums the probabilities for top-p in float32, over the whole vocabulary.
 _SHARE_ERROR = 1e-4
 
+# The lowest and the highest logits [vocab], if each may be off by so much.
+Bounds = Callable[[float], tuple[Tensor, Tensor]]
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -34,11 +37,8 @@ class Draw:
     noise: Tensor | None  # [vocab]; none if it cannot be known, so that any kept token will do
     chosen: int
 
-    def margin(self, bounds: Callable[[float], tuple[Tensor, Tensor]]) -> float:
-        """The least error between two logits that explains the token.
-
-        `bounds` gives the lowest and highest logits [vocab] if each may be off by so much.
-        """
+    def margin(self, bounds: Bounds) -> float:
+        """The least error between two logits that explains the token."""
         low, high = LEAST_MARGIN, GREATEST_MARGIN
         if self.is_explained(*bounds(low / 2)):
             return 0.0

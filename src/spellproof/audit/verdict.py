@@ -32,7 +32,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()
     # A suspect that fails even the wide limits, which are set for prompts chosen to frame a miner.
     flagrant: bool = False
-    # A pass on a caller's prompt that a probe would have failed. It is no evidence, and asks for some.
+    # A caller's job passed where a probe would have failed. No evidence, but worth some probes.
     doubtful: bool = False
     note: str = ""  # why it is void, or why a flag was set aside
     # Equal for transcripts that are repeats of one prompt, which count once towards a strike.

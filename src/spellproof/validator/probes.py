@@ -73,6 +73,7 @@ class ProbeMaker:
         temperatures = [0, 0, 0, 0.2, 0.5, 0.6, 0.7, 0.7, 0.8, 1, 1, round(rng.uniform(0, 2), 2)]
         biased = rng.sample(prompt_ids, min(len(prompt_ids), rng.randint(1, 3)))
         shares_and_values: dict[str, tuple[float, Any]] = {
+            "seed": (0.15, rng.choice([0, 1, 42, 123, 1234, rng.getrandbits(rng.randint(4, 32))])),
             "top_p": (0.3, rng.choice([0.5, 0.8, 0.9, 0.9, 0.95, 0.95, 0.99])),
             "top_k": (0.15, rng.choice([5, 10, 20, 40, 50, 100])),
             "min_p": (0.1, rng.choice([0.01, 0.05, 0.1, 0.2])),

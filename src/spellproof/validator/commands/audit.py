@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from spellproof.host.flags import with_settings
+from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.protocol.faults import SetupError
+from spellproof.validator.settings import ValidatorSettings
 
 if TYPE_CHECKING:
-    from spellproof.audit.auditor import Auditor
     from spellproof.audit.verdict import Verdict
     from spellproof.host.checkpoint import Checkpoint
     from spellproof.protocol.release import Release
@@ -18,22 +20,10 @@ if TYPE_CHECKING:
     from spellproof.protocol.vocabulary import Vocabulary
 
 
+@with_settings(ValidatorSettings, "model", "release", "calibration", "state", "audit_threads")
 def audit(
+    settings: ValidatorSettings,
     file: Annotated[Path, typer.Argument(help="Transcripts as JSON Lines, plain or .gz.")],
-    model: Annotated[
-        str | None,
-        typer.Option(envvar="SPELLPROOF_MODEL", help="A name on the hub, or a folder."),
-    ] = None,
-    release: Annotated[
-        Path | None, typer.Option(envvar="SPELLPROOF_RELEASE", help="A release.json.")
-    ] = None,
-    calibration: Annotated[
-        Path | None,
-        typer.Option(
-            envvar="SPELLPROOF_CALIBRATION",
-            help="Default: the one beside the release, the shipped one, or a quick new one.",
-        ),
-    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="One JSON object a line.")] = False,
 ) -> None:
     """Audit a file of transcripts. Exits 0, 1 if the miner is convicted, or 2 on bad input."""
@@ -46,12 +36,12 @@ def audit(
 
     if not file.is_file():
         raise SetupError(f"{file} is not a file")
-    checkpoint, pinned = _pin(model, release)
+    checkpoint, pinned = _pin(settings)
     # Read through once first, so that a bad line is reported before any slow work.
     total = sum(1 for _ in read_transcripts(file, pinned))
-    if release and not calibration and release.with_name("calibration.json").exists():
-        calibration = release.with_name("calibration.json")
-    auditor = _load_auditor(checkpoint, pinned, calibration)
+    from spellproof.validator.reference import load_auditor
+
+    auditor = load_auditor(settings, checkpoint, pinned)
     vocabulary = checkpoint.vocabulary(pinned)
 
     suspicion, tokens, outcomes = Suspicion(), 0, Counter[str]()
@@ -89,25 +79,15 @@ def audit(
     raise typer.Exit(1 if strike else 0)
 
 
-def _pin(model: str | None, release: Path | None) -> "tuple[Checkpoint, Release]":
+def _pin(settings: ValidatorSettings) -> "tuple[Checkpoint, Release]":
+    """Unlike a daemon's start, this leaves what the state folder has pinned alone."""
     from spellproof.host.checkpoint import Checkpoint, read_release
-    from spellproof.host.settings import DEFAULT_MODEL
 
-    if release:
-        pinned = read_release(release)
-        return Checkpoint.of(pinned, model, weights=True), pinned
-    checkpoint = Checkpoint.fetch(model or DEFAULT_MODEL, weights=True)
+    if settings.release:
+        release = read_release(settings.release)
+        return Checkpoint.of(release, settings.model, weights=True), release
+    checkpoint = Checkpoint.fetch(settings.model or DEFAULT_MODEL, weights=True)
     return checkpoint, checkpoint.release()
-
-
-def _load_auditor(checkpoint: "Checkpoint", release: "Release", path: Path | None) -> "Auditor":
-    from spellproof.audit.auditor import Auditor
-    from spellproof.audit.calibration import read_calibration, shipped_calibration
-    from spellproof.validator.commands.release import make_calibration
-
-    calibration = read_calibration(path) if path else shipped_calibration(release)
-    calibration = calibration or make_calibration(checkpoint, release)
-    return Auditor.load(checkpoint.folder, release, calibration)
 
 
 def _emit(fields: dict[str, Any]) -> None:

@@ -1,0 +1,81 @@
+"""The honest runs: which engines serve what, and how much of it."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from scripts.benchmarks.detection.hostile import HOSTILE, unluckiest
+from scripts.benchmarks.detection.pools import Lab, Response, Scored
+from scripts.benchmarks.detection.traffic import Kind, Traffic
+from spellproof.audit.decode import decode
+from spellproof.host.weights import best_device, load_model
+from spellproof.protocol.job import Job
+
+Server = Callable[[Lab, list[Job]], list[Response]]
+
+
+def built_in(batch: int = 32, dtype: torch.dtype | None = None) -> Server:
+    """In the release's own precision unless told, even where this CPU is slow at it."""
+
+    def serve(lab: Lab, jobs: list[Job]) -> list[Response]:
+        precision = dtype or getattr(torch, lab.release.dtype)
+        model = load_model(lab.checkpoint.folder, precision, best_device())
+        return lab.serve(lambda rig: rig.engine(model), jobs, batch)
+
+    return serve
+
+
+def stock(lab: Lab, jobs: list[Job]) -> list[Response]:
+    jobs = sorted(jobs, key=lambda job: job.sampling.max_tokens)
+    batches = (jobs[start : start + 24] for start in range(0, len(jobs), 24))
+    return [Response(each) for batch in batches for each in decode(lab.auditor.reference, batch)]
+
+
+class Run(NamedTuple):
+    name: str
+    kind: Kind
+    responses: int
+    serve: Server = built_in()
+
+    def pool(self, lab: Lab) -> list[Scored]:
+        traffic = lab.traffic(self.name)
+        jobs = (self.kind(traffic) for _ in range(self.responses))
+        return lab.pool(self.name, lambda: self.serve(lab, list(jobs)))
+
+
+_brief = partial(Traffic.ordinary, most=128)
+
+# These three also stand for the honest part of a selective cheat's work.
+CHATS = Run("chats", _brief, 400)
+PROBES = Run("short-probes", Traffic.probe, 400)
+EXACT_CHATS = Run("float32", _brief, 100, built_in(dtype=torch.float32))
+EXACT_PROBES = Run("float32-probes", Traffic.probe, 40, built_in(dtype=torch.float32))
+
+HONEST = (
+    CHATS,
+    PROBES,
+    EXACT_CHATS,
+    EXACT_PROBES,
+    Run("float16", _brief, 24, built_in(dtype=torch.float16)),
+    Run("batch-of-1", _brief, 20, built_in(batch=1)),
+    Run("batch-of-4", _brief, 48, built_in(batch=4)),
+    Run("stock-transformers", _brief, 48, stock),
+    Run("any-temperature", Traffic.any_temperature, 160),
+    Run("one-token", Traffic.one_token, 200),
+    Run("loops", Traffic.loop, 64),
+    Run("other-scripts", Traffic.other_script, 100),
+    Run("long-prompts", Traffic.long_prompt, 4, built_in(batch=2)),
+    *(Run(f"long-replies-{part}", Traffic.long_reply, 128) for part in (1, 2, 3, 4)),
+)
+
+# For other models than the default: about 10,000 tokens.
+BRIEFLY = (Run("some-chats", _brief, 48), Run("some-long-replies", Traffic.long_reply, 32))
+
+
+def hostile_pools(lab: Lab, honest: list[Scored]) -> Iterator[tuple[str, list[Scored]]]:
+    for name, kind in HOSTILE.items():
+        yield name, Run(name, kind, 40).pool(lab)
+    picked = map(Response, unluckiest(honest, each=15))
+    yield "unluckiest", lab.pool(f"unluckiest-of-{len(honest)}", lambda: list(picked))

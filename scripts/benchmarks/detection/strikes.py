@@ -1,0 +1,43 @@
+"""Plays a miner against the validator's own standing and probing policy."""
+
+import math
+import random
+from collections.abc import Iterable
+
+from scripts.benchmarks.detection.cheats import Cheater
+from scripts.benchmarks.detection.detectors import Detector
+from spellproof.audit.sequential import Suspicion
+from spellproof.audit.verdict import Verdict
+from spellproof.validator.policy.scrutiny import short_probes_wanted
+from spellproof.validator.policy.standing import Judged, Standing
+
+GIVE_UP_TOKENS = 20_000
+
+
+def tokens_to_strike(cheater: Cheater, detect: Detector, rng: random.Random) -> float:
+    """Audited tokens from the first false one, follow-up probes included; infinite if no strike.
+
+    The miner starts out ready and unsuspected, and gets no probe but those that follow a flag.
+    """
+    standing, tokens = Standing(owed_tokens=0), 0
+    for _ in range(GIVE_UP_TOKENS):
+        probe = short_probes_wanted(standing, now=0.0) > 0
+        scored = (cheater.probes if probe else cheater.callers).serve(rng)
+        if tokens or scored.first_false is not None:
+            tokens += len(scored.transcript.token_ids) - (0 if tokens else scored.first_false or 0)
+        verdict = detect(scored, probe)
+        standing = standing.after(Judged(at=0.0, started_at=0.0, verdict=verdict, probe=probe))
+        if standing.strikes:
+            return tokens
+        if tokens > GIVE_UP_TOKENS:
+            break
+    return math.inf
+
+
+def nearest_to_a_strike(verdicts: Iterable[Verdict], *, probe: bool) -> float:
+    """The furthest that these verdicts, in order, take the sequential test: 1 is a strike."""
+    suspicion, furthest = Suspicion(), 0.0
+    for verdict in verdicts:
+        suspicion = suspicion.after(verdict, probe=probe)
+        furthest = max(furthest, suspicion.progress)
+    return furthest
