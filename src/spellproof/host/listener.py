@@ -6,10 +6,12 @@ import socket
 import ssl
 import sys
 from collections.abc import AsyncIterator
-
-from aiohttp import web
+from typing import TYPE_CHECKING
 
 from spellproof.protocol.faults import SetupError
+
+if TYPE_CHECKING:
+    from aiohttp import web
 
 LOOPBACK = "127.0.0.1"
 
@@ -44,10 +46,12 @@ def free_port() -> int:
 
 @contextlib.asynccontextmanager
 async def serve(
-    app: web.Application, listener: socket.socket, tls: ssl.SSLContext | None = None
+    app: "web.Application", listener: socket.socket, tls: ssl.SSLContext | None = None
 ) -> AsyncIterator[None]:
     """Serve `app`. A handler is cancelled when its peer leaves. On exit, handlers that still run
     get a second, so a daemon drains its streams first."""
+    from aiohttp import web  # settings import this module, and `--help` should be quick
+
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
     try:

@@ -126,6 +126,21 @@ async def test_breach_is_a_named_soft_miss_that_earns_nothing_and_no_caller_sees
         assert paid[hostile] == 0
 
 
+async def test_drain_is_no_free_way_to_refuse_jobs(tmp_path):
+    offered = []
+
+    async def refuse(turn):
+        offered.append(turn.job)
+        await turn.send(Grant(0, 8192), turn.end(0, Cause.REFUSED), Grant(4096, 8192))
+
+    async with rig(tmp_path, scripted(slots=1), start=False) as net:
+        await add_by_hand(net, refuse)
+        await net.start()
+        for _ in range(10):
+            await net.text()
+    assert len(offered) == 1
+
+
 async def test_unsigned_work_is_still_audited(tmp_path):
     async with rig(tmp_path, start=False) as net:
         await add_by_hand(net, lambda turn: turn.send(turn.step(16), turn.end(3)))

@@ -10,9 +10,8 @@ from spellproof.host.registry import MinerEntry, Registry, changes
 from spellproof.protocol.faults import ProtocolError
 from spellproof.protocol.identity import Identity
 from spellproof.validator.gateway.dial import dial
-from spellproof.validator.gateway.link import Link
+from spellproof.validator.gateway.link import History, Link
 from spellproof.validator.gateway.stream import Terms
-from spellproof.validator.policy.routing import Speed
 from spellproof.validator.policy.standing import Standing, Status
 from spellproof.validator.store.log import Seat
 from spellproof.validator.store.members import Sighting
@@ -39,7 +38,7 @@ class Fleet:
         self._members = registry.read()
         self._on_room = on_room
         self._standings: Mapping[Seat, Standing] = {}
-        self._speeds: defaultdict[Seat, Speed] = defaultdict(Speed)
+        self._histories: defaultdict[Seat, History] = defaultdict(History)
         self._diallers: dict[MinerEntry, asyncio.Task[None]] = {}
         self._notes: dict[str, str] = {}
 
@@ -104,8 +103,8 @@ class Fleet:
 
     async def _serve(self, entry: MinerEntry) -> None:
         async with dial(entry, self._identity, list(self._terms)) as (socket, release, grant):
-            speed = self._speeds[Seat(entry.address, release)]
-            link = Link(socket, entry, grant, self._terms[release], speed, self._on_room)
+            history = self._histories[Seat(entry.address, release)]
+            link = Link(socket, entry, grant, self._terms[release], history, self._on_room)
             self._notes.pop(entry.address, None)
             log.info("link open", extra={"miner": entry.name, "slots": grant.slots})
             self.links.append(link)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aiohttp import ClientWebSocketResponse, WSMsgType
 
@@ -36,6 +36,16 @@ ALLOWANCE_BYTES = 256 * 1024
 ALLOWANCE_PER_SECOND = 32 * 1024
 
 PINGS_PER_STALL = 3
+# Handing work back in a drain is no miss. Without this rest, it would be a free way to refuse.
+REST_SECONDS = 10.0
+
+
+@dataclass
+class History:
+    """What is known of a miner from one link to the next."""
+
+    speed: Speed = field(default_factory=Speed)
+    rests_until: float = 0.0  # on the monotonic clock
 
 
 @dataclass(slots=True)
@@ -55,17 +65,18 @@ class Link:
         entry: MinerEntry,
         grant: Grant,
         terms: Terms,
-        speed: Speed,
+        history: History,
         on_room: Callable[["Link"], None],
     ) -> None:
         self.entry = entry
         self.release = terms.release.id
         self.grant = grant
-        self.speed = speed
+        self.speed = history.speed
         self.standing = Standing()
         self.ready = False  # whether its standing lets it serve callers
         self.open = True  # whether it takes new jobs of any kind
         self._socket = socket
+        self._history = history
         self._terms = terms
         self._on_room = on_room
         self._slots: dict[int, _Slot] = {}
@@ -77,7 +88,8 @@ class Link:
 
     @property
     def free_slots(self) -> int:
-        return self.grant.slots - len(self._slots) if self.open else 0
+        resting = self._history.rests_until
+        return self.grant.slots - len(self._slots) if self.open and not resting else 0
 
     @property
     def streams(self) -> list[Stream]:
@@ -107,6 +119,9 @@ class Link:
 
     def tick(self, seconds: float) -> None:
         self._allowance = min(self._allowance + seconds * ALLOWANCE_PER_SECOND, ALLOWANCE_BYTES)
+        if 0 < self._history.rests_until < time.monotonic():
+            self._history.rests_until = 0.0
+            self._on_room(self)
         self._silence += seconds
         stall = self._terms.stall_seconds
         if self._silence > stall and not self._lost.done():
@@ -209,7 +224,10 @@ class Link:
             waiting=slot.first_token_at - slot.sent_at,
             decoding=time.monotonic() - slot.first_token_at,
         )
-        slot.stream.end(end, draining=self.grant.slots == 0)
+        draining = self.grant.slots == 0
+        if draining and not (slot.stream.finish or slot.stream.cancelled):
+            self._history.rests_until = time.monotonic() + REST_SECONDS
+        slot.stream.end(end, draining=draining)
         self._on_room(self)
 
 
