@@ -57,6 +57,9 @@ class Miner:
         self.release = release
         self.links: list[Link] = []
         self.draining = False
+        self.engine_notes: list[str] = []
+        self.failure: Exception | None = None  # of the engine, for good
+        self.failed = asyncio.Event()
         self.metrics = Metrics()
         self.metrics.slots.set_function(lambda: engine.capacity.slots)
         self.metrics.links.set_function(lambda: len(self.links))
@@ -82,6 +85,7 @@ class Miner:
             app.router.add_get(LINK_PATH, self._accept)
             await exits.enter_async_context(serve(app, self._listener, self._certificate.tls))
             exits.callback(asyncio.create_task(self._follow_registry(members)).cancel)
+            exits.push_async_callback(_stop, asyncio.create_task(self._follow_engine()))
             self._exits = exits.pop_all()
         return self
 
@@ -191,6 +195,19 @@ class Miner:
         self._reports[validator.address] = time.time(), storable(report)
         self.metrics.note_report(validator.name, report)
 
+    async def _follow_engine(self) -> None:
+        def on_change(notes: list[str]) -> None:
+            self.engine_notes = notes
+            self._share_out()
+
+        try:
+            await self.engine.watch(on_change)
+        except Exception as error:  # noqa: BLE001 - an engine that nobody watches must get no jobs
+            self.failure, self.draining = error, True
+            for link in self.links:
+                link.grant(0)
+            self.failed.set()
+
     async def _follow_registry(self, members: Members) -> None:
         async for changed in changes(self._registry, members):
             self._admit_only(changed)
@@ -203,3 +220,8 @@ class Miner:
 
     def _links_of(self, address: str) -> list[Link]:
         return [link for link in self.links if link.validator.address == address]
+
+
+async def _stop(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    await asyncio.wait([task])

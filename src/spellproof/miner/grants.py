@@ -15,14 +15,14 @@ def share(slots: int, validators: Sequence[str]) -> list[int]:
     """The slots of each link, given the validator on each.
 
     Validators get equal parts, so one gains nothing by opening more links. Every link gets at
-    least one slot, since none would announce a drain.
+    least one slot if there is any, since none would announce a drain.
     """
     links = Counter(validators)
     parts = {
         validator: iter(_split(part, links[validator]))
         for validator, part in zip(links, _split(slots, len(links)), strict=True)
     }
-    return [max(1, next(parts[validator])) for validator in validators]
+    return [max(min(1, slots), next(parts[validator])) for validator in validators]
 
 
 def _split(whole: int, ways: int) -> list[int]:

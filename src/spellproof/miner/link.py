@@ -19,7 +19,7 @@ from spellproof.protocol import evidence
 from spellproof.protocol.faults import ProtocolError
 from spellproof.protocol.identity import Identity
 from spellproof.protocol.job import Job
-from spellproof.protocol.messages import Cancel, Cause, End, Generate, Refusal, Report
+from spellproof.protocol.messages import Cancel, Cause, End, Generate, Grant, Refusal, Report
 from spellproof.protocol.receipt import work_statement
 from spellproof.protocol.release import Release
 
@@ -62,6 +62,7 @@ class Link:
         self._on_report = on_report
         self._ending: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._out_of_time = False
+        self._last_grant: Grant | None = None
 
     async def serve(self) -> None:
         """Work until the link is lost (`ConnectionError`) or must be refused (`ProtocolError`)."""
@@ -77,9 +78,10 @@ class Link:
             await asyncio.gather(*work, return_exceptions=True)
 
     def grant(self, slots: int) -> None:
-        if slots != self.allowance.granted:
+        if (grant := replace(self._engine.capacity, slots=slots)) != self._last_grant:
+            self._last_grant = grant
             self.allowance.grant(slots, time.monotonic())
-            self._wire.queue(replace(self._engine.capacity, slots=slots))
+            self._wire.queue(grant)
 
     def end(self, cause: ConnectionError | ProtocolError) -> None:
         """Make `serve` raise `cause`."""

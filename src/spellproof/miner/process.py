@@ -11,15 +11,15 @@ from typing import Literal
 
 import psutil
 
-from spellproof.host.checkpoint import Checkpoint, read_release
+from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.files import load_identity
 from spellproof.host.listener import bind, serve
 from spellproof.host.logs import start_logging
 from spellproof.host.program import run_daemon
 from spellproof.host.registry import FileRegistry
-from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.miner.daemon import Miner
-from spellproof.miner.engine import Engine
+from spellproof.miner.engine import Engine, EngineError
+from spellproof.miner.model import find_model
 from spellproof.miner.settings import MinerSettings
 from spellproof.miner.status import Status, write_status
 from spellproof.protocol.faults import SetupError
@@ -46,21 +46,16 @@ def run_miner(settings: MinerSettings, make_engine: EngineMaker, *, weights: boo
     registry.read()
     listener = bind(settings.host, settings.port)
     scrapes = bind(settings.metrics_host, settings.metrics_port) if settings.metrics_port else None
-    checkpoint, release = _find_model(settings, weights)
+    checkpoint, release = find_model(settings, weights=weights)
     log.info("loading %s", checkpoint.name, extra={"release": release.id})
     engine = make_engine(checkpoint, release, settings)
     miner = Miner(engine, identity=identity, release=release, registry=registry, listener=listener)
     run_daemon(partial(_serve, miner, scrapes, settings))
-
-
-def _find_model(settings: MinerSettings, weights: bool) -> tuple[Checkpoint, Release]:
-    if settings.release is None:
-        checkpoint = Checkpoint.fetch(settings.model or DEFAULT_MODEL, weights=weights)
-        return checkpoint, checkpoint.release(settings.dtype)
-    release = read_release(settings.release)
-    if settings.dtype not in (None, release.dtype):
-        raise SetupError(f"dtype is {settings.dtype}, and the release pins {release.dtype}")
-    return Checkpoint.of(release, settings.model, weights=weights), release
+    if miner.failure:  # status 1, as a restart may well help
+        expected = isinstance(miner.failure, EngineError)
+        trace = None if expected else miner.failure
+        log.critical("the engine is broken for good: %s", miner.failure, exc_info=trace)
+        raise SystemExit(1)
 
 
 async def _serve(
@@ -74,7 +69,8 @@ async def _serve(
         capacity = miner.engine.capacity
         facts = {"slots": capacity.slots, "context_length": capacity.context_length}
         log.info("serving at %s", miner.url, extra={"address": miner.identity.address} | facts)
-        await stopping.wait()
+        endings = [asyncio.create_task(event.wait()) for event in (stopping, miner.failed)]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         log.info("draining; a second signal stops at once")
         await miner.drain(settings.drain_seconds)
         publisher.cancel()
@@ -109,4 +105,5 @@ def _status(miner: Miner, state: Literal["serving", "draining", "stopped"]) -> S
         model=miner.release.repository,
         release=miner.release.id,
         validators=miner.views(),
+        engines=miner.engine_notes if state != "stopped" else [],
     )

@@ -1,20 +1,23 @@
 """A miner's settings. Each is also a flag, with its description as the help."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Self
 
-from pydantic import AfterValidator, Field
+from pydantic import Field, HttpUrl, ValidationError, field_validator
 
 from spellproof.host.files import default_state
 from spellproof.host.logs import LogFormat
-from spellproof.host.settings import Settings
+from spellproof.host.settings import Place, Settings
 from spellproof.protocol.messages import MAX_SLOTS
-from spellproof.protocol.release import Precision
+from spellproof.protocol.release import Precision, Release
 
 # Long enough for most replies, and within the 90 s that systemd gives a service to stop.
 DRAIN_SECONDS = 60.0
 
-Place = Annotated[Path, AfterValidator(Path.expanduser)]
+LOOPBACK = "127.0.0.1"
+
+# What `init` writes in the state folder, and every command reads unless --config names another.
+CONFIG = "miner.toml"
 
 
 class MinerSettings(Settings):
@@ -35,9 +38,12 @@ class MinerSettings(Settings):
     dtype: Precision | None = Field(
         None, description="The release's precision, without --release. [default: as saved]"
     )
-    host: str = Field("127.0.0.1", description="The address that validators dial.")
+    engine_url: str | None = Field(
+        None, description="vLLM servers, with commas between. [default: the built-in engine]"
+    )
+    host: str = Field(LOOPBACK, description="The address that validators dial.")
     port: int = Field(8091, ge=0, le=65535, description="The port that validators dial.")
-    slots: int = Field(16, ge=1, le=MAX_SLOTS, description="Jobs to run at once.")
+    slots: int = Field(16, ge=1, le=MAX_SLOTS, description="Jobs at once, on each server.")
     context_length: int | None = Field(
         None, ge=2, description="The most tokens in one job. [default: the release's]"
     )
@@ -51,11 +57,40 @@ class MinerSettings(Settings):
     drain_seconds: float = Field(
         DRAIN_SECONDS, ge=0, allow_inf_nan=False, description="Time for open streams after SIGTERM."
     )
-    metrics_host: str = Field("127.0.0.1", description="The address for metrics.")
+    metrics_host: str = Field(LOOPBACK, description="The address for metrics.")
     metrics_port: int | None = Field(
         None, ge=1, le=65535, description="Serve Prometheus metrics on this port. [default: off]"
     )
     log_format: LogFormat = Field("text", description="The form of log lines.")
+
+    @classmethod
+    def load(cls, config: Path | None = None, **flags: object) -> Self:
+        settings = super().load(config, **flags)
+        kept = settings.state / CONFIG
+        return super().load(kept, **flags) if config is None and kept.exists() else settings
+
+    @field_validator("engine_url", mode="before")
+    @classmethod
+    def _are_servers(cls, urls: object) -> object:
+        """A file may give a list, and a URL may end in the /v1 that OpenAI's clients want."""
+        listed = urls.split(",") if isinstance(urls, str) else urls
+        if not isinstance(listed, list):
+            return urls
+        try:
+            parsed = [HttpUrl(url) for url in listed]
+        except ValidationError:
+            raise ValueError("a server's URL looks like http://127.0.0.1:8000") from None
+        if any(url.username or url.password or url.query for url in parsed):
+            raise ValueError("a server's URL holds no password or query; set VLLM_API_KEY")
+        roots = (str(url).rstrip("/").removesuffix("/v1") for url in parsed)
+        return ",".join(dict.fromkeys(roots)) or None
+
+    def longest_job(self, release: Release) -> int:
+        return min(self.context_length or release.context_length, release.context_length)
+
+    @property
+    def engine_urls(self) -> list[str]:
+        return self.engine_url.split(",") if self.engine_url else []
 
     @property
     def registry_file(self) -> Path:

@@ -41,6 +41,7 @@ class Status(Struct, frozen=True, kw_only=True):
     model: str
     release: str
     validators: list[View]
+    engines: list[str] = []  # how each vLLM server is
 
 
 def storable(report: Report) -> Report:
@@ -67,7 +68,7 @@ def read_status(state: Path) -> Status:
     if _is_running(status):
         return status
     views = [replace(view, links=0, slots=0) for view in status.validators]
-    return replace(status, state="stopped", validators=views)
+    return replace(status, state="stopped", validators=views, engines=[])
 
 
 def _is_running(status: Status) -> bool:
@@ -85,6 +86,7 @@ def render(status: Status) -> str:
         f"Miner    {status.address}",
         f"State    {status.state}" + (f" at {status.url}" if status.state != "stopped" else ""),
         f"Release  {status.release} ({status.model})",
+        *(f"Engine   {note}" for note in status.engines),
     ]
     for view in status.validators:
         lines += ["", *_describe(view)]

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.weights import best_device, load_model
-from spellproof.miner.engine import EngineError
+from spellproof.miner.engine import CANARY, EngineError, OnChange
 from spellproof.miner.runtime import fused, packed
 from spellproof.miner.runtime.attest import attest
 from spellproof.miner.runtime.paged import PagedRunner
@@ -31,6 +31,11 @@ log = logging.getLogger(__name__)
 # Prompt tokens in one step: enough to keep the matrix units busy, and no more, since every stream
 # that is decoding waits for them.
 PREFILL_TOKENS = {"cpu": 256, "cuda": 2048}
+
+# After a failure, the engine is broken for good if it cannot make one token in so many tries. A GPU
+# that ran out of memory recovers, and one whose context is lost does not.
+CANARY_TRIES = 3
+CANARY_PAUSE_SECONDS = 0.5
 
 
 class TorchEngine:
@@ -63,6 +68,7 @@ class TorchEngine:
         self._worker = ThreadPoolExecutor(1, "engine")
         self._outcomes: dict[Sequence, asyncio.Queue[Outcome]] = {}
         self._stepping: asyncio.Task[None] | None = None
+        self._failed = asyncio.Event()
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, release: Release, settings: MinerSettings) -> Self:
@@ -101,11 +107,24 @@ class TorchEngine:
             while not final:
                 _, result, final = await outcomes.get()
                 if isinstance(result, EngineError):
+                    self._failed.set()
                     raise result
                 yield result
         finally:
             sequence.cancelled = True
             del self._outcomes[sequence]
+
+    async def watch(self, on_change: OnChange) -> None:
+        failures = 0
+        while await self._failed.wait():
+            self._failed.clear()
+            try:
+                async for _ in self.generate(CANARY):
+                    failures = 0
+            except EngineError as error:
+                if (failures := failures + 1) == CANARY_TRIES:
+                    raise EngineError(f"the model can no longer make a token: {error}") from None
+                await asyncio.sleep(CANARY_PAUSE_SECONDS)
 
     async def close(self) -> None:
         self._fail_all("the engine was closed")

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from functools import cache
 
+from spellproof.miner.engine import OnChange
 from spellproof.protocol import evidence
 from spellproof.protocol.job import Job, Token
 from spellproof.protocol.messages import Grant
@@ -63,6 +64,9 @@ class ScriptedEngine:
                 yield self._token(token_id)
         finally:
             self.running -= 1
+
+    async def watch(self, on_change: OnChange) -> None:
+        pass
 
     async def close(self) -> None:
         pass

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from spellproof.miner.engine import Engine
+from spellproof.miner.fitness import Fitness
+from spellproof.miner.vllm.engine import VllmEngine
+from spellproof.miner.vllm.server import Server
 from spellproof.protocol.faults import SetupError
 from spellproof.soak.cheats import steering, wrappers
 from spellproof.soak.cheats.rig import Rig
@@ -30,9 +33,20 @@ class Cheat(NamedTuple):
 
 
 def find(name: str) -> Cheat:
-    if name not in CHEATS:
-        raise SetupError(f"there is no cheat named {name}; choose from {', '.join(CHEATS)}")
-    return CHEATS[name]
+    # This one is whatever its servers make it, so it is not among those that stand alone.
+    known = CHEATS | {"unchecked-vllm": Cheat("vLLM, though it fails its check", _unchecked_vllm)}
+    if name not in known:
+        raise SetupError(f"there is no cheat named {name}; choose from {', '.join(known)}")
+    return known[name]
+
+
+def _unchecked_vllm(rig: Rig) -> Engine:
+    async def wave_through(_: Server) -> Fitness:
+        return Fitness(passes=True, summary="not checked; offered for greedy requests")
+
+    if not rig.settings.engine_url:
+        raise SetupError("the cheat unchecked-vllm needs --engine-url")
+    return VllmEngine(rig.release, rig.vocabulary, rig.settings, wave_through)
 
 
 def _rounded(rig: Rig, rounding: Rounding) -> Engine:

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from msgspec.structs import asdict, replace
 from torch import Tensor
 
-from spellproof.miner.engine import Engine
+from spellproof.miner.engine import Engine, OnChange
 from spellproof.miner.runtime.runner import Sequence
 from spellproof.protocol.draw import draw
 from spellproof.protocol.job import Job, Token
@@ -33,6 +33,9 @@ class Wrapped:
 
     def generate(self, job: Job) -> Tokens:
         return self._generate(job)
+
+    async def watch(self, on_change: OnChange) -> None:
+        pass
 
     async def close(self) -> None:
         for engine in self._engines:

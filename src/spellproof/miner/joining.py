@@ -1,0 +1,106 @@
+"""`init`: sets a state folder up for one release, and says what to do next."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from pydantic import ValidationError
+
+from spellproof.host.checkpoint import Checkpoint
+from spellproof.host.files import default_state, private_folder, write_private
+from spellproof.host.logs import printable
+from spellproof.host.registry import FileRegistry, Member, Members
+from spellproof.host.settings import describe
+from spellproof.miner.published import find_published
+from spellproof.miner.settings import CONFIG, LOOPBACK, MinerSettings
+from spellproof.protocol.evidence import TOP
+from spellproof.protocol.faults import SetupError
+from spellproof.protocol.release import Release
+
+# Not vLLM's own 8000, which a validator on the same machine would have.
+VLLM_URL = f"http://{LOOPBACK}:8092"
+
+
+def join(settings: MinerSettings, source: str, validator: str | None, entry: str) -> str:
+    """Nothing is written until all is known to be good. Returns the instructions."""
+    published = find_published(source)
+    release = published.pinned()
+    if validator and published.validator not in (None, validator.lower()):
+        raise SetupError(f"{source} belongs to the validator {published.validator}")
+    if not (address := validator or published.validator):
+        raise SetupError("these files name no validator; pass --validator with its address")
+    registry = FileRegistry(settings.registry_file)
+    before = registry.read() if registry.path.exists() else Members()
+    members = _with_validator(before, address)
+    checkpoint = Checkpoint.of(release, settings.model, weights=False)
+
+    state = private_folder(settings.state).resolve()
+    file = published.save(private_folder(state / "releases") / release.id[:16])
+    if members != before:
+        registry.write(members)
+    found = {"release": file, "model": settings.model and checkpoint.name}
+    write_private(state / CONFIG, _as_toml(settings.model_copy(update=found)).encode())
+    lines = [
+        f"Joined validator {address.lower()}",
+        f"for release {release.id} ({release.repository}).",
+        f"The key and {CONFIG} are in {state}.",
+        "",
+        "Send this entry to the validator's operator:",
+        "",
+        *entry.splitlines(),
+        "",
+        *_next_steps(settings, checkpoint, release, state),
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def serve_line(url: str, checkpoint: Checkpoint, release: Release, settings: MinerSettings) -> str:
+    """Flags that are vLLM's defaults today are stated too, where an audit depends on them."""
+    server = urlsplit(url)
+    flags = {
+        "revision": checkpoint.revision,
+        "tokenizer-revision": checkpoint.revision,
+        "dtype": release.dtype,
+        "kv-cache-dtype": "auto",
+        "generation-config": "vllm",
+        "logprobs-mode": "raw_logprobs",
+        "max-logprobs": TOP,
+        "max-model-len": settings.longest_job(release),
+        "max-num-seqs": settings.slots,
+        "host": server.hostname,
+        "port": server.port,
+    }
+    words = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
+    return shlex.join(["vllm", "serve", checkpoint.name, *words])
+
+
+def _next_steps(
+    settings: MinerSettings, checkpoint: Checkpoint, release: Release, state: Path
+) -> Iterator[str]:
+    if settings.engine_url:
+        yield from ("Start vLLM:", "")
+        for url in settings.engine_urls:
+            yield from (serve_line(url, checkpoint, release, settings), "")
+    flag = [] if state == default_state("miner").resolve() else ["--state", str(state)]
+    yield from ("Check the engine, and serve:", "")
+    for command in ("check", "run"):
+        yield shlex.join(["spellproof-miner", command, *flag])
+
+
+def _with_validator(members: Members, address: str) -> Members:
+    try:
+        validator = Member(name=f"validator-{address[:8]}", address=address)
+    except ValidationError as error:
+        raise SetupError(f"bad validator: {describe(error)}") from None
+    if any(each.address == validator.address for each in members.validators):
+        return members
+    return members.model_copy(update={"validators": (*members.validators, validator)})
+
+
+def _as_toml(settings: MinerSettings) -> str:
+    """What differs from the defaults. The state folder is wherever the file lies."""
+    values = settings.model_dump(exclude_defaults=True, exclude_none=True, exclude={"state"})
+    plain = {k: str(v.resolve()) if isinstance(v, Path) else v for k, v in values.items()}
+    return "".join(f"{k} = {json.dumps(v, ensure_ascii=False)}\n" for k, v in plain.items())

@@ -1,0 +1,1 @@
+"""Stock vLLM servers as an engine."""
