@@ -13,8 +13,8 @@ from spellproof.validator.operator.overview import MinerView, latest_of, view_of
 from spellproof.validator.operator.tokens import Span, spans
 from spellproof.validator.policy.standing import Judged, Status
 from spellproof.validator.store import log
-from spellproof.validator.store.members import read_releases, read_sightings
-from spellproof.validator.store.schema import events
+from spellproof.validator.store.members import read_sightings
+from spellproof.validator.store.schema import events, releases
 from spellproof.validator.store.work import work_numbered
 
 # These keep a page readable. `strikes export` writes whole transcripts.
@@ -45,7 +45,7 @@ class Strike(NamedTuple):
 
 
 class Dossier(NamedTuple):
-    repository: str
+    model: str
     release: str
     miner: MinerView
     strikes: list[Strike]  # newest first, like the rest
@@ -56,16 +56,16 @@ class Dossier(NamedTuple):
 def read_dossier(
     db: Connection, vocabularies: Vocabularies, release: str, miner: str, now: float
 ) -> Dossier | None:
-    pinned = read_releases(db).get(release)
-    standing = log.read_standings(db, release).get(miner)
+    name = db.scalar(select(releases.c.name).where(releases.c.id == release))
+    standing = log.read_standings(db).get(seat := log.Seat(miner, release))
     sighting = next((each for each in read_sightings(db) if each.address == miner), None)
-    if not (pinned and (standing or sighting)):
+    if not (name and (standing or sighting)):
         return None
     missed = latest_of(db, miner, release, Outcome.SOFT_MISS, limit=EVENTS_SHOWN)
     return Dossier(
-        pinned.repository,
+        name,
         release,
-        view_of(db, miner, release, standing, sighting, now),
+        view_of(db, seat, standing, sighting, now),
         _strikes(db, miner, release, vocabularies.get(release)),
         [each for each in in_full(db, vocabularies, missed) if each.miss],
         latest_of(db, miner, release, *Outcome, "lifted", limit=EVENTS_SHOWN),

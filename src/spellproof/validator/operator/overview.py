@@ -46,7 +46,7 @@ class MinerView(Struct, frozen=True, kw_only=True):
 
 class ReleaseView(Struct, frozen=True, kw_only=True):
     id: str
-    repository: str
+    name: str
     dtype: str
     backlog: int
     void_note: str | None
@@ -56,28 +56,30 @@ class ReleaseView(Struct, frozen=True, kw_only=True):
 class Overview(Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     at: float
-    releases: list[ReleaseView]  # the one served last comes first
+    releases: list[ReleaseView]
 
 
 def read_overview(db: Connection, now: float) -> Overview:
-    known, views = read_releases(db), []
+    standings = log.read_standings(db)
     sightings = {each.address: each for each in read_sightings(db)}
-    order = db.scalars(select(releases.c.id).order_by(releases.c.served_at.desc())).all()
-    standings = {release: log.read_standings(db, release) for release in order}
-    newcomers = set(sightings).difference(*standings.values())
-    for release in order:
-        # A miner with no events yet belongs to no release, so it is shown with the newest.
-        addresses = standings[release].keys() | (newcomers if release == order[0] else set())
+    names = db.execute(select(releases.c.id, releases.c.name).order_by(releases.c.name)).all()
+    pinned, views = read_releases(db), []
+    for release, name in names:
+        addresses = {seat.miner for seat in standings if seat.release == release}
+        # A miner that has never linked belongs to no release yet, so it is shown with each.
+        addresses |= {
+            each.address for each in sightings.values() if each.release in (release, None)
+        }
         miners = [
-            view_of(db, each, release, standings[release].get(each), sightings.get(each), now)
-            for each in addresses
+            view_of(db, seat, standings.get(seat), sightings.get(seat.miner), now)
+            for seat in (log.Seat(address, release) for address in addresses)
         ]
         backlog = queue.backlog(db, release)
         views.append(
             ReleaseView(
                 id=release,
-                repository=known[release].repository,
-                dtype=known[release].dtype,
+                name=name,
+                dtype=pinned[release].dtype,
                 backlog=backlog.jobs,
                 void_note=backlog.void_note,
                 miners=sorted(miners, key=lambda each: (each.name, each.address)),
@@ -87,14 +89,11 @@ def read_overview(db: Connection, now: float) -> Overview:
 
 
 def view_of(
-    db: Connection,
-    address: str,
-    release: str,
-    standing: Standing | None,
-    sighting: Sighting | None,
-    now: float,
+    db: Connection, seat: log.Seat, standing: Standing | None, sighting: Sighting | None, now: float
 ) -> MinerView:
-    standing = standing or Standing()
+    (address, release), standing = seat, standing or Standing()
+    link = sighting.link if sighting and now - sighting.seen_at < _STALE_SECONDS else None
+    elsewhere = sighting is not None and sighting.release not in (release, None)
     judged = latest_of(db, address, release, Outcome.PASS, Outcome.SUSPECT, limit=RECENT_VERDICTS)
     verdicts = [each.event.verdict for each in judged if isinstance(each.event, Judged)]
     ratios = [each.ratio for each in verdicts if each.ratio is not None]
@@ -109,8 +108,8 @@ def view_of(
         name=sighting.name if sighting else address[:8],
         status=standing.status(now),
         explanation=explain(standing, now),
-        link=sighting.link if sighting and now - sighting.seen_at < _STALE_SECONDS else None,
-        speed=sighting.speed if sighting else None,
+        link="runs another release" if elsewhere else link,
+        speed=sighting.speed if sighting and not elsewhere else None,
         strikes=standing.strikes,
         suspicion=standing.suspicion.progress,
         ratio=statistics.median(ratios) if ratios else None,

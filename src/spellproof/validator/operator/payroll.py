@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from spellproof.validator.store.epochs import settled_pay, unsettled_lines
-from spellproof.validator.store.members import read_releases
 
 # Unsettled pay is a sum over every unsettled job. A result is kept for this many times as long as
 # it took, so an open page costs a busy validator a fiftieth of a core at most.
@@ -35,9 +34,8 @@ class Payroll:
         if began < self._stale_at:
             return
         pay: defaultdict[tuple[str, str], Pay] = defaultdict(Pay)
-        for release in read_releases(db):
-            for miner, paid in settled_pay(db, release).items():
-                pay[release, miner].settled = paid
+        for seat, paid in settled_pay(db).items():
+            pay[seat.release, seat.miner].settled = paid
         for line in unsettled_lines(db):
             pay[line.release, line.miner].unsettled += line.paid
             pay[line.release, line.miner].lost += line.tally.earned - line.paid
