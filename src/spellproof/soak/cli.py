@@ -1,23 +1,95 @@
 """`spellproof-soak`. Commands import what is slow to load themselves, so `--help` is quick."""
 
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from spellproof.host.flags import with_settings
-from spellproof.host.program import command_line, run_command_line
+from spellproof.host.program import command_line, run_command_line, run_daemon
 from spellproof.miner.settings import MinerSettings
 from spellproof.protocol.faults import SetupError
+from spellproof.soak.settings import SoakSettings
 
 if TYPE_CHECKING:
+    from spellproof.host.checkpoint import Checkpoint
+    from spellproof.miner.engine import Engine
     from spellproof.miner.process import EngineMaker
+    from spellproof.protocol.release import Release
+    from spellproof.soak.live import LiveView
+    from spellproof.soak.tally import Tally
 
 app = command_line("Try a Spellproof network before callers do.")
 
 
-@app.callback()
-def _commands() -> None:
-    """Makes Typer ask for a command's name even while there is only one."""
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A soak's folder.")]
+
+
+@app.command()
+@with_settings(SoakSettings)
+def run(
+    settings: SoakSettings,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the records.")],
+) -> None:
+    """Soak a local network, or a running validator.
+
+    Exits 0 if it passed, 1 if it found a fault, 2 on bad input, and 3 if it was interrupted.
+    """
+    from spellproof.soak.run import run_soak
+
+    view = _view()
+    _conclude(run_daemon(partial(run_soak, settings, out, view)), out, view)
+
+
+@app.command()
+def report(folder: Folder) -> None:
+    """Write summary.json and report.html from the records, also of a soak that was killed."""
+    from spellproof.soak.tally import Tally
+
+    _conclude(Tally.of(folder), folder, _view())
+
+
+@app.command()
+def replay(
+    folder: Folder,
+    number: Annotated[int, typer.Argument(metavar="NUMBER", help="The miss's number.")],
+    times: Annotated[int, typer.Option(min=1, help="Tries, until one misses.")] = 3,
+) -> None:
+    """Run the job of a recorded soft miss again. Exits 1 if it misses again, and 0 if not.
+
+    For a soak of a running validator, give the key in SPELLPROOF_API_KEY.
+    """
+    from spellproof.soak.replay import replay
+
+    raise typer.Exit(run_daemon(partial(replay, folder, number, times, _view())))
+
+
+@app.command()
+def compare(first: Folder, second: Folder) -> None:
+    """Set two soaks side by side, with each figure in which they differ."""
+    from spellproof.soak.compare import compare
+    from spellproof.soak.live import plain_console, table
+    from spellproof.soak.summary import summarise
+    from spellproof.soak.tally import Tally
+
+    rows = compare(summarise(Tally.of(first)), summarise(Tally.of(second)))
+    plain_console().print(table(["", str(first), str(second), "change"], rows))
+
+
+def _view() -> "LiveView":
+    from spellproof.soak.live import LiveView, plain_console
+
+    return LiveView(plain_console())
+
+
+def _conclude(tally: "Tally", folder: Path, view: "LiveView") -> None:
+    from spellproof.soak.report import write_report
+
+    summary, page = write_report(tally, folder)
+    view.conclude(summary)
+    view.say(f"The report is {page}")
+    raise typer.Exit(summary.status)
 
 
 @app.command()
@@ -27,6 +99,9 @@ def miner(
     cheat: Annotated[str | None, typer.Option(metavar="NAME", help="Cheat in this way.")] = None,
     substitute: Annotated[
         str | None, typer.Option(metavar="MODEL", help="What the cheat other-model runs.")
+    ] = None,
+    honest_until: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Cheat only once this file exists.")
     ] = None,
     scripted: Annotated[
         bool, typer.Option("--scripted", help="Make up tokens, with no model.")
@@ -40,7 +115,7 @@ def miner(
 
     if scripted == (cheat is not None):
         raise SetupError("pass either --cheat NAME or --scripted")
-    make_engine = _scripted(pace) if cheat is None else _cheating(cheat, substitute)
+    make_engine = _scripted(pace) if cheat is None else _cheating(cheat, substitute, honest_until)
     run_miner(settings, make_engine, weights=not scripted)
 
 
@@ -56,13 +131,19 @@ def _scripted(pace: float) -> "EngineMaker":
     )
 
 
-def _cheating(name: str, substitute: str | None) -> "EngineMaker":
+def _cheating(name: str, substitute: str | None, cue: Path | None) -> "EngineMaker":
     from spellproof.soak.cheats import Rig, find
+    from spellproof.soak.cheats.wrappers import on_some_jobs
 
     build = find(name).build
-    return lambda checkpoint, release, settings: build(
-        Rig.of(checkpoint, release, settings, substitute)
-    )
+
+    def make(checkpoint: "Checkpoint", release: "Release", settings: MinerSettings) -> "Engine":
+        rig = Rig.of(checkpoint, release, settings, substitute)
+        if cue is None:
+            return build(rig)
+        return on_some_jobs(rig, build(rig), rig.engine(), lambda _: cue.exists())
+
+    return make
 
 
 def main() -> None:

@@ -1,0 +1,188 @@
+"""A soak from start to end: wait for health, send traffic among faults, let the audit finish."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import os
+import platform
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from spellproof.host.program import in_background
+from spellproof.soak import records, traffic
+from spellproof.soak.client import session
+from spellproof.soak.faults import FAULTS, Scene, chosen_faults, in_rounds
+from spellproof.soak.journal import Journal
+from spellproof.soak.live import LiveView
+from spellproof.soak.load import Load
+from spellproof.soak.network import LocalMiner, LocalNetwork
+from spellproof.soak.prompts import read_prompts
+from spellproof.soak.records import Ended, Healthy, Injected, Recovered, Started, Turned
+from spellproof.soak.settings import SoakSettings
+from spellproof.soak.tally import Tally
+from spellproof.soak.target import Target, looking_at, running_validator
+from spellproof.soak.watch import Watch
+
+# Processes are ended only in this first share of a soak, so that the rest shows any leak.
+RESTARTS_UNTIL = 0.5
+FAULTS_PER_SOAK = 20
+# What the operator's side says of a link can be this old.
+SIGHTING_SECONDS = 3.0
+
+
+@dataclass
+class Soak:
+    settings: SoakSettings
+    network: LocalNetwork | None
+    journal: Journal
+    watch: Watch
+    load: Load
+
+    @property
+    def miners(self) -> list[LocalMiner]:
+        return self.network.miners if self.network else []
+
+    async def become_healthy(self) -> bool:
+        """Every miner that is honest so far must pass probation."""
+        honest = [m.name for m in self.miners if m.plot is None or m.plot.after is not None]
+        miners = self.journal.tally.miners
+
+        def decided() -> bool:
+            return self.watch.serves(honest) or any(miners[name].strikes for name in honest)
+
+        await self.watch.until(decided, self.settings.start_seconds)
+        if healthy := self.watch.serves(honest):
+            self.journal.add(Healthy())
+        return healthy
+
+    async def run(self) -> None:
+        if not await self.become_healthy():
+            return self.journal.add(Ended(how="never_healthy"))
+        settings, end = self.settings, time.monotonic() + self.settings.duration
+        async with in_background(*map(self.turn, self.miners)):
+            await asyncio.gather(self.load.run(end, self._audit_is_behind), self._inject(end))
+        await self.watch.until(self._settled, settings.settle_seconds)
+        return self.journal.add(Ended(how="completed"))
+
+    async def turn(self, miner: LocalMiner) -> None:
+        if miner.plot and miner.plot.after is not None:
+            await asyncio.sleep(miner.plot.after)
+            self.journal.add(Turned(miner=miner.name))
+            miner.cue.touch()
+
+    def _audit_is_behind(self) -> bool:
+        """On a few cores callers outrun a full audit, and a cheat would never be reached."""
+        if not (self.network and self.watch.view) or self.network.is_held_down(self.network.worker):
+            return False
+        return self.watch.view.backlog > self.settings.backlog_limit
+
+    def _settled(self) -> bool:
+        """Other callers keep a running validator's queue from ever being empty."""
+        view = self.watch.view
+        if any(miner.at_large for miner in self.journal.tally.miners.values()):
+            return False
+        return not self.network or bool(view and not view.backlog)
+
+    async def _inject(self, end: float) -> None:
+        """One at a time, each once the network is whole again, so that a miss has one cause."""
+        honest = [miner for miner in self.miners if miner.plot is None]
+        if not ((network := self.network) and honest):
+            return
+        settings, names = self.settings, chosen_faults(self.settings.faults)
+        rng = random.Random(f"faults {settings.seed}")
+        all_serve = partial(self.watch.serves, [miner.name for miner in honest])
+        mean = settings.fault_seconds or settings.duration / FAULTS_PER_SOAK
+        for name in in_rounds(names, rng):
+            fault, pause = FAULTS[name], mean * rng.uniform(0.5, 1.5)
+            scene = Scene(
+                network, rng.choice(honest), settings.stall_seconds * rng.uniform(0.5, 1.5)
+            )
+            left = end - time.monotonic() - pause
+            late = left < settings.duration * (1 - RESTARTS_UNTIL)
+            if left <= 0 or (late and all(FAULTS[each].ends_process for each in names)):
+                return
+            if late and fault.ends_process:
+                continue
+            await asyncio.sleep(pause)
+            target = scene.miner.name if fault.strikes == "miner" else fault.strikes
+            self.journal.add(Injected(fault=name, target=target))
+            await fault.inject(scene)
+            await asyncio.sleep(SIGHTING_SECONDS)
+            whole = await self.watch.until(all_serve, settings.start_seconds)
+            self.journal.add(Recovered(fully=whole))
+
+
+@contextlib.asynccontextmanager
+async def staged(settings: SoakSettings, folder: Path, view: LiveView) -> AsyncIterator[Soak]:
+    """The target, running and watched. What can fail quickly is tried first."""
+    own_prompts = read_prompts(settings.prompts) if settings.prompts else []
+    traffic.chosen_kinds(settings.traffic, own_prompts=bool(own_prompts))
+    chosen_faults(settings.faults)
+    if settings.plots and not settings.url:
+        from spellproof.soak.cheats import find  # which takes seconds, as it loads torch
+
+        for each in settings.plots:
+            find(each.cheat)
+    records.claim_folder(folder)
+    network = None if settings.url else LocalNetwork(settings, folder / "network")
+    target = network.target if network else await running_validator(settings)
+    if network:
+        plots = {miner.name: miner.plot for miner in network.miners}
+    else:
+        plots = {plot.cheat: plot._replace(cheat="named", after=None) for plot in settings.plots}
+    cheats = {name: plot.cheat if plot else None for name, plot in plots.items()}
+    journal = Journal(folder, _started(settings, target, cheats), view.tell)
+    for name, plot in plots.items():
+        if plot and plot.after is None:
+            journal.add(Turned(miner=name))
+    async with (
+        network.running() if network else contextlib.nullcontext(),
+        session(target.api.key) as http,
+        looking_at(target) as lookout,
+    ):
+        watch = Watch(target, http, lookout, network, journal)
+        load = Load(settings, target, own_prompts, http, journal)
+        async with in_background(watch.run(), view.run(journal.tally, target)):
+            yield Soak(settings, network, journal, watch, load)
+        await watch.look(sample=True)
+
+
+async def unless_stopped(work: Callable[[], Awaitable[None]], stopping: asyncio.Event) -> bool:
+    """Whether `work` ran to its end."""
+    working, stopped = asyncio.ensure_future(work()), asyncio.create_task(stopping.wait())
+    try:
+        await asyncio.wait([working, stopped], return_when=asyncio.FIRST_COMPLETED)
+        finished = working.done()
+    finally:
+        working.cancel()
+        stopped.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await working
+    return finished
+
+
+async def run_soak(
+    settings: SoakSettings, folder: Path, view: LiveView, stopping: asyncio.Event
+) -> Tally:
+    async with staged(settings, folder, view) as soak:
+        if not await unless_stopped(soak.run, stopping):
+            soak.journal.add(Ended(how="interrupted"))
+    return soak.journal.tally
+
+
+def _started(settings: SoakSettings, target: Target, cheats: dict[str, str | None]) -> Started:
+    return Started(
+        settings=settings.for_record(),
+        duration=settings.duration,
+        miss_limit=settings.miss_limit,
+        model=target.name,
+        release=target.release.id,
+        version=importlib.metadata.version("spellproof"),
+        machine=f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores",
+        miners=cheats,
+        sees_verdicts=target.operator is not None,
+    )
