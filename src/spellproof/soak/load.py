@@ -37,7 +37,7 @@ class Load:
         release = target.release
         self._settings = settings
         self._journal = journal
-        self._client = Client(http, target.api.url, target.name)
+        self._client = Client(http, target.api.url, f"{target.name}@{release.id}")
         self._vocabulary = target.checkpoint.vocabulary(release)
         self._checker = Checker(release, self._vocabulary)
         self._misses_from_receipts = target.operator is None

@@ -104,14 +104,11 @@ class LocalNetwork:
         await child.start()
         self._held_down.discard(child.name)
 
-    def is_held_down(self, child: Child) -> bool:
-        return child.name in self._held_down
-
     def crashes(self) -> Iterator[tuple[Child, Crashed]]:
         """Processes that have ended unasked."""
         for child in self.children:
             status = child.process.returncode if child.process else None
-            if status is not None and not self.is_held_down(child):
+            if status is not None and child.name not in self._held_down:
                 yield child, Crashed(process=child.name, status=status, last_line=child.last_line())
 
     def memory(self) -> dict[str, tuple[int, int]]:

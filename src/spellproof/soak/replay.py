@@ -98,11 +98,11 @@ async def replay(
 
 
 def _outcome(miss: Miss, job: Job, answer: Answer, receipt: Receipt) -> str:
-    parts = [
-        f"miner {part.miner[:8]} wrote {len(part.transcript.token_ids) if part.transcript else '?'} "
-        f"tokens{f' and missed ({part.miss})' if part.miss else ''}"
-        for part in receipt.parts
-    ]
+    parts = []
+    for part in receipt.parts:
+        count = f"{len(part.transcript.token_ids)} tokens" if part.transcript else "its part"
+        missed = f" and missed ({part.miss})" if part.miss else ""
+        parts.append(f"miner {part.miner[:8]} wrote {count}{missed}")
     if answer.error:
         parts.append(f"the caller got {answer.error}")
     if (last := receipt.parts[-1].transcript) and miss.around and miss.around.before:

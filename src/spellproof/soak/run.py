@@ -29,7 +29,11 @@ from spellproof.soak.watch import Watch
 
 # Processes are ended only in this first share of a soak, so that the rest shows any leak.
 RESTARTS_UNTIL = 0.5
-FAULTS_PER_SOAK = 20
+# Unless it is set, the pause between faults is short enough for each kind to come in that share.
+PAUSES_PER_SOAK = 30
+LONGEST_PAUSE_SECONDS = 60.0
+# A fault should meet open streams, so from this long before it no caller waits for the audit.
+LEAD_IN_SECONDS = 3.0
 # What the operator's side says of a link can be this old.
 SIGHTING_SECONDS = 3.0
 
@@ -41,6 +45,7 @@ class Soak:
     journal: Journal
     watch: Watch
     load: Load
+    _in_fault: bool = False
 
     @property
     def miners(self) -> list[LocalMiner]:
@@ -76,9 +81,8 @@ class Soak:
 
     def _audit_is_behind(self) -> bool:
         """On a few cores callers outrun a full audit, and a cheat would never be reached."""
-        if not (self.network and self.watch.view) or self.network.is_held_down(self.network.worker):
-            return False
-        return self.watch.view.backlog > self.settings.backlog_limit
+        view = self.watch.view if self.network and not self._in_fault else None
+        return view is not None and view.backlog > self.settings.backlog_limit
 
     def _settled(self) -> bool:
         """Other callers keep a running validator's queue from ever being empty."""
@@ -95,7 +99,9 @@ class Soak:
         settings, names = self.settings, chosen_faults(self.settings.faults)
         rng = random.Random(f"faults {settings.seed}")
         all_serve = partial(self.watch.serves, [miner.name for miner in honest])
-        mean = settings.fault_seconds or settings.duration / FAULTS_PER_SOAK
+        mean = settings.fault_seconds or min(
+            settings.duration / PAUSES_PER_SOAK, LONGEST_PAUSE_SECONDS
+        )
         for name in in_rounds(names, rng):
             fault, pause = FAULTS[name], mean * rng.uniform(0.5, 1.5)
             scene = Scene(
@@ -107,10 +113,13 @@ class Soak:
                 return
             if late and fault.ends_process:
                 continue
-            await asyncio.sleep(pause)
+            await asyncio.sleep(max(0, pause - LEAD_IN_SECONDS))
+            self._in_fault = True
+            await asyncio.sleep(min(pause, LEAD_IN_SECONDS))
             target = scene.miner.name if fault.strikes == "miner" else fault.strikes
             self.journal.add(Injected(fault=name, target=target))
             await fault.inject(scene)
+            self._in_fault = False
             await asyncio.sleep(SIGHTING_SECONDS)
             whole = await self.watch.until(all_serve, settings.start_seconds)
             self.journal.add(Recovered(fully=whole))

@@ -72,7 +72,7 @@ class SoakSettings(Settings):
     )
     faults: str = Field("all", description="Faults to inject, as in cut-link,kill-miner, or none.")
     fault_seconds: float | None = Field(
-        None, gt=0, description="The mean pause between faults. [default: a twentieth of the soak]"
+        None, gt=0, description="The mean pause between faults. [default: 60, or less if short]"
     )
     stall_seconds: float = Field(30, gt=0, description="How long a miner may be silent.")
     audit_rate: float = Field(1, gt=0, le=1, description="The share of jobs to audit.")
@@ -80,7 +80,7 @@ class SoakSettings(Settings):
     miner_flags: Flags = Field("", description="More flags for each honest miner, in quotes.")
     validator_flags: Flags = Field("", description="More flags for the gateway, in quotes.")
     backlog_limit: int = Field(
-        16, ge=1, description="Callers pause while more jobs than this wait for a running audit."
+        16, ge=1, description="Callers pause while more jobs than this wait for audit."
     )
 
     callers: int = Field(3, ge=1, le=4096, description="Callers at once, bursts aside.")

@@ -33,7 +33,7 @@ class MinerSummary(Struct, frozen=True, kw_only=True):
     cheat: str | None
     standing: str | None
     verdicts: dict[str, int]
-    ratio: Spread | None
+    ratio: Spread | None  # of a cheat, since it began to cheat
     soft_misses: dict[str, int]
     strikes: int
     caught: Literal["convicted", "shut_out"] | None
@@ -174,7 +174,7 @@ def _miner(miner: MinerTally) -> MinerSummary:
         cheat=miner.cheat,
         standing=miner.status,
         verdicts=dict(miner.verdicts),
-        ratio=spread(miner.ratios),
+        ratio=spread(miner.ratios.since(miner.turned_at or 0)),
         soft_misses=dict(miner.misses.most_common()),
         strikes=len(miner.strikes),
         caught=caught,

@@ -42,6 +42,12 @@ class Series:
             self.times.append(at)
             self.values.append(value)
 
+    def since(self, start: float) -> "Series":
+        later = Series()
+        for at, value in zip(self.times, self.values, strict=True):
+            later.add(at, value if at >= start else None)
+        return later
+
 
 @dataclass
 class MinerTally:

@@ -30,14 +30,14 @@ class Door(NamedTuple):
 class Target:
     api: Door
     operator: Door | None
-    name: str  # what callers put in `model`
+    name: str
     checkpoint: Checkpoint
     release: Release
 
 
 class _Model(Struct):
     id: str
-    release: str
+    releases: list[str]
 
 
 class _Models(Struct):
@@ -69,8 +69,8 @@ async def running_validator(settings: SoakSettings) -> Target:
         checkpoint, release = pinned(settings, name, weights=False)
     except SetupError as error:
         raise SetupError(f"{error}. {advice}, or its files with --model") from None
-    if release.id != models[name].release:
-        raise SetupError(f"{checkpoint.name} is not the release that {api.url} serves. {advice}")
+    if release.id not in models[name].releases:
+        raise SetupError(f"{checkpoint.name} is not a release that {api.url} serves. {advice}")
     return Target(api, operator, name, checkpoint, release)
 
 

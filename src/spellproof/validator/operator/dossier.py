@@ -1,5 +1,6 @@
 """One miner on one release: its strikes with their evidence, its soft misses, its latest events."""
 
+from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -108,17 +109,20 @@ def _flag(db: Connection, event: Judged, work: int | None, vocabulary: Vocabular
     content = work_numbered(db, work).content if work else None
     if content is None:
         return Flag(event, expected, None)
-    positions = [position for each in findings for position in each.positions]
     ids, prompt = content.token_ids, content.job.prompt_ids + content.job.resumed_ids
-    worst = positions[0] if positions else 0
+    worst = next((each.positions[0] for each in findings if each.positions), 0)
     start = max(0, min(worst - REPLY_TOKENS_SHOWN // 2, len(ids) - REPLY_TOKENS_SHOWN))
     shown = ids[start : start + REPLY_TOKENS_SHOWN]
+    marks = defaultdict(set)
+    for finding in findings:
+        for position in finding.positions:
+            marks[position - start].add(finding.check.value)
     excerpt = Excerpt(
         content.job.sampling,
         len(prompt),
         spans(prompt[-PROMPT_TOKENS_SHOWN:], vocabulary),
         start,
-        spans(shown, vocabulary, {position - start for position in positions}),
+        spans(shown, vocabulary, marks),
         len(ids) - start - len(shown),
     )
     return Flag(event, expected, excerpt)

@@ -31,7 +31,7 @@ class MinerView(Struct, frozen=True, kw_only=True):
     link: str | None  # none if no gateway has noted it lately
     speed: float | None  # tokens per second and stream
     strikes: int
-    suspicion: float  # from 0 (no evidence) to 1 (a strike)
+    suspicion: float | None  # from 0 (no evidence) to 1 (a strike); none in quarantine
     ratio: float | None
     soft_misses: dict[str, int]  # the recent ones, by reason
 
@@ -103,15 +103,16 @@ def view_of(
         for each in missed
         if isinstance(each.event, Missed) and now - each.event.at < RECENT_SECONDS
     )
+    status = standing.status(now)
     return MinerView(
         address=address,
         name=sighting.name if sighting else address[:8],
-        status=standing.status(now),
+        status=status,
         explanation=explain(standing, now),
         link="runs another release" if elsewhere else link,
         speed=sighting.speed if sighting and not elsewhere else None,
         strikes=standing.strikes,
-        suspicion=standing.suspicion.progress,
+        suspicion=None if status is Status.QUARANTINED else standing.suspicion.progress,
         ratio=statistics.median(ratios) if ratios else None,
         soft_misses=dict(reasons.most_common()),
     )

@@ -29,14 +29,15 @@ def templates(*packages: str) -> jinja2.Environment:
         "credits": as_credits,
         "event": describe,
         "figure": figure,
+        "percent": lambda share: "–" if share is None else f"{share:.0%}",
         "spelling": lambda digits: bytes.fromhex(digits).decode(errors="backslashreplace"),
         "json": lambda value: msgspec.json.encode(value).decode(),
     }
     return environment
 
 
-def figure(value: float | None, places: int = 0, unit: str = "") -> str:
-    return "–" if value is None else f"{value:,.{places}f}{unit}"
+def figure(value: float | None, places: int = 0) -> str:
+    return "–" if value is None else f"{value:,.{places}f}"
 
 
 def _shown(value: object) -> object:

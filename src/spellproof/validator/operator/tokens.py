@@ -1,7 +1,7 @@
 """A transcript's tokens, as an operator needs to see them."""
 
 import codecs
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
     ids: list[int]
     text: str
-    marked: bool
+    marks: set[str]
 
 
 def spelled(token_id: int, vocabulary: Vocabulary | None) -> Spelled:
@@ -52,16 +52,18 @@ def around(
 
 
 def spans(
-    token_ids: Sequence[int], vocabulary: Vocabulary | None, marked: Collection[int] = ()
+    token_ids: Sequence[int],
+    vocabulary: Vocabulary | None,
+    marks: Mapping[int, Set[str]] | None = None,
 ) -> list[Span]:
-    """`marked` holds indexes into `token_ids`. Without a vocabulary, ids stand for the text."""
+    """`marks` is by index into `token_ids`. Without a vocabulary, ids stand for the text."""
     decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
     found, start, text = [], 0, ""
     for end, token_id in enumerate(token_ids, 1):
         spelling = vocabulary.spellings[token_id] if vocabulary else f" {token_id}".encode()
         text += decoder.decode(spelling, final=end == len(token_ids))
         if not decoder.getstate()[0]:
-            flagged = any(index in marked for index in range(start, end))
-            found.append(Span(list(token_ids[start:end]), text, flagged))
+            theirs = {mark for index in range(start, end) for mark in (marks or {}).get(index, ())}
+            found.append(Span(list(token_ids[start:end]), text, theirs))
             start, text = end, ""
     return found
