@@ -3,11 +3,11 @@ import os
 import pytest
 from hypothesis import settings
 
+from scripts.benchmarks._postgres import Postgres, programs
 from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.protocol.release import Release
 from spellproof.protocol.vocabulary import Vocabulary
-from tests.postgres import Postgres, programs
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

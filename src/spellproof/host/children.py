@@ -23,7 +23,7 @@ RESTART_SECONDS = 5.0
 
 @dataclass
 class Child:
-    """One of this package's programs: `python -m spellproof.PROGRAM ARGUMENTS`.
+    """A program that runs as `python -m PACKAGE.PROGRAM ARGUMENTS`.
 
     It takes no settings from this process's variables, only from its own `variables`.
     """
@@ -33,6 +33,7 @@ class Child:
     arguments: Sequence[str]
     variables: Mapping[str, str] = field(default_factory=dict)
     log_file: Path | None = None  # by default it shares the parent's output
+    package: str = "spellproof"
     process: asyncio.subprocess.Process | None = None
 
     async def start(self) -> asyncio.subprocess.Process:
@@ -40,7 +41,7 @@ class Child:
         with self.log_file.open("ab") if self.log_file else contextlib.nullcontext() as output:
             self.process = await asyncio.create_subprocess_exec(
                 # -P keeps modules in the current folder from standing in for installed ones.
-                *(sys.executable, "-P", "-m", f"spellproof.{self.program}", *self.arguments),
+                *(sys.executable, "-P", "-m", f"{self.package}.{self.program}", *self.arguments),
                 env={**inherited, **self.variables, PARENT_VARIABLE: str(os.getpid())},
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=output,
