@@ -5,7 +5,9 @@ import tempfile
 from pathlib import Path
 
 from spellproof.protocol.faults import SetupError
-from spellproof.protocol.identity import Identity
+from spellproof.protocol.identity import Identity, generate_pem
+
+IDENTITY_FILE = "identity.pem"
 
 
 def default_state(program: str) -> Path:
@@ -45,9 +47,9 @@ def read_text(path: Path) -> str:
 
 def load_identity(state: Path) -> Identity:
     """The key in a state folder, made on first use."""
-    path = private_folder(state) / "identity.pem"
+    path = private_folder(state) / IDENTITY_FILE
     if not path.exists():
-        write_private(path, Identity.generate().to_pem())
+        write_private(path, generate_pem())
     try:
         return Identity.from_pem(read_text(path).encode())
     except (ValueError, TypeError):

@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from spellproof.host.complaint import Complaint
 from spellproof.host.files import write_private
 from spellproof.host.settings import describe, read_toml
 from spellproof.protocol.faults import SetupError
@@ -60,7 +61,7 @@ class Members(BaseModel):
 
 class Registry(Protocol):
     def read(self) -> Members:
-        """The members now. Raises `SetupError` if they cannot be known."""
+        """The members now, with no wait for a network. Raises `SetupError` if they are unknown."""
 
 
 class FileRegistry:
@@ -92,17 +93,15 @@ async def changes(registry: Registry, members: Members) -> AsyncIterator[Members
     A registry that cannot be read changes nothing. A new state must be read twice running, so
     that a file caught while an editor writes it drops nobody.
     """
-    seen, complaint = members, ""
+    seen, complaint = members, Complaint(log, "keeping the last good registry")
     while True:
         await asyncio.sleep(POLL_SECONDS)
         try:
             before, seen = seen, await asyncio.to_thread(registry.read)
         except SetupError as error:
-            if str(error) != complaint:
-                log.error("keeping the last good registry: %s", error)
-            complaint = str(error)
+            complaint.make(error)
             continue
-        complaint = ""
+        complaint.drop()
         if seen == before != members:
             members = seen
             yield members

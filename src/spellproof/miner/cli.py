@@ -6,7 +6,6 @@ import msgspec
 import typer
 from pydantic import ValidationError
 
-from spellproof.host.files import load_identity
 from spellproof.host.flags import with_settings
 from spellproof.host.program import command_line, run_command_line
 from spellproof.host.registry import MinerEntry
@@ -30,10 +29,11 @@ PublicUrl = Annotated[
 ]
 
 _INIT_SETTINGS = ("state", "model", "engine_url", "host", "port", "slots", "context_length")
+_SUBNET_SETTINGS = ("chain", "netuid", "hotkey", "public_endpoint", "validator_stake")
 
 
 @app.command()
-@with_settings(MinerSettings, *_INIT_SETTINGS)
+@with_settings(MinerSettings, *_INIT_SETTINGS, *_SUBNET_SETTINGS)
 def init(
     settings: MinerSettings,
     source: Annotated[
@@ -49,11 +49,14 @@ def init(
     url: PublicUrl = None,
 ) -> None:
     """Join a validator: keep its release, make a key, and print the entry and vLLM's command."""
-    from spellproof.miner.joining import VLLM_URL, join
+    from spellproof.miner.joining import VLLM_URL, join, join_subnet
 
     engine_url = None if built_in else settings.engine_url or VLLM_URL
     settings = settings.model_copy(update={"engine_url": engine_url})
-    print(join(settings, source, validator, _entry(settings, name, url)))
+    if settings.chain:
+        print(join_subnet(settings, source))
+    else:
+        print(join(settings, source, validator, _entry(settings, name, url)))
 
 
 @app.command()
@@ -85,7 +88,7 @@ def check(
 
 
 @app.command()
-@with_settings(MinerSettings, "state", "host", "port")
+@with_settings(MinerSettings, "state", "host", "port", "hotkey")
 def entry(settings: MinerSettings, name: Name = None, url: PublicUrl = None) -> None:
     """Print this miner's entry for a validator's registry. Makes the key if there is none."""
     print(_entry(settings, name, url), end="")
@@ -121,7 +124,7 @@ def vllm_engine(checkpoint: "Checkpoint", release: "Release", settings: MinerSet
 def _entry(settings: MinerSettings, name: str | None, url: str | None) -> str:
     if url is None and settings.host in ("0.0.0.0", "::"):
         raise SetupError(f"a validator cannot dial {settings.host}; pass --url wss://HOST:PORT")
-    address = load_identity(settings.state).address
+    address = settings.identity(settings.state).address
     fields = {"name": name or f"miner-{address[:8]}", "address": address}
     try:
         member = MinerEntry.model_validate(

@@ -13,7 +13,7 @@ from spellproof.host.files import default_state, private_folder, write_private
 from spellproof.host.logs import printable
 from spellproof.host.registry import FileRegistry, Member, Members
 from spellproof.host.settings import describe
-from spellproof.miner.published import find_published
+from spellproof.miner.published import Published, find_published
 from spellproof.miner.settings import CONFIG, LOOPBACK, MinerSettings
 from spellproof.protocol.evidence import TOP
 from spellproof.protocol.faults import SetupError
@@ -34,14 +34,9 @@ def join(settings: MinerSettings, source: str, validator: str | None, entry: str
     registry = FileRegistry(settings.registry_file)
     before = registry.read() if registry.path.exists() else Members()
     members = _with_validator(before, address)
-    checkpoint = Checkpoint.of(release, settings.model, weights=False)
-
-    state = private_folder(settings.state).resolve()
-    file = published.save(private_folder(state / "releases") / release.id[:16])
+    checkpoint, state = _keep(settings, published)
     if members != before:
         registry.write(members)
-    found = {"release": file, "model": settings.model and checkpoint.name}
-    write_private(state / CONFIG, _as_toml(settings.model_copy(update=found)).encode())
     lines = [
         f"Joined validator {address.lower()}",
         f"for release {release.id} ({release.repository}).",
@@ -50,6 +45,22 @@ def join(settings: MinerSettings, source: str, validator: str | None, entry: str
         "Send this entry to the validator's operator:",
         "",
         *entry.splitlines(),
+        "",
+        *_next_steps(settings, checkpoint, release, state),
+    ]
+    return "\n".join(map(printable, lines))
+
+
+def join_subnet(settings: MinerSettings, source: str) -> str:
+    """The chain lists the members, so there is no entry to send. Only `run` connects to it."""
+    address = settings.identity(settings.state).address
+    published = find_published(source)
+    release = published.pinned()
+    checkpoint, state = _keep(settings, published)
+    lines = [
+        f"Set up {address} for subnet {settings.netuid}",
+        f"and release {release.id} ({release.repository}).",
+        f"{CONFIG} is in {state}.",
         "",
         *_next_steps(settings, checkpoint, release, state),
     ]
@@ -74,6 +85,17 @@ def serve_line(url: str, checkpoint: Checkpoint, release: Release, settings: Min
     }
     words = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
     return shlex.join(["vllm", "serve", checkpoint.name, *words])
+
+
+def _keep(settings: MinerSettings, published: Published) -> tuple[Checkpoint, Path]:
+    """Write the release and the settings into the state folder."""
+    release = published.pinned()
+    checkpoint = Checkpoint.of(release, settings.model, weights=False)
+    state = private_folder(settings.state).resolve()
+    file = published.save(private_folder(state / "releases") / release.id[:16])
+    found = {"release": file, "model": settings.model and checkpoint.name}
+    write_private(state / CONFIG, _as_toml(settings.model_copy(update=found)).encode())
+    return checkpoint, state
 
 
 def _next_steps(

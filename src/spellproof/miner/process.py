@@ -11,11 +11,13 @@ from typing import Literal
 
 import psutil
 
+from spellproof.chain.publishing import keep_published
+from spellproof.chain.registry import SubnetRegistry
 from spellproof.host.checkpoint import Checkpoint
-from spellproof.host.files import load_identity
+from spellproof.host.files import private_folder
 from spellproof.host.listener import bind, serve
 from spellproof.host.logs import start_logging
-from spellproof.host.program import run_daemon
+from spellproof.host.program import in_background, run_daemon
 from spellproof.host.registry import FileRegistry
 from spellproof.miner.daemon import Miner
 from spellproof.miner.engine import Engine, EngineError
@@ -36,21 +38,16 @@ EngineMaker = Callable[[Checkpoint, Release, MinerSettings], Engine]
 def run_miner(settings: MinerSettings, make_engine: EngineMaker, *, weights: bool = True) -> None:
     """Serve until a signal, then drain. What can fail quickly is tried before the model loads."""
     start_logging("miner", settings.log_format)
-    identity = load_identity(settings.state)
-    registry = FileRegistry(settings.registry_file)
-    if not registry.path.exists():
-        raise SetupError(
-            f"there is no registry at {registry.path}. Put the [[validators]] entry of each "
-            f"validator to serve there, or name another file with --registry"
-        )
-    registry.read()
+    identity = settings.identity(private_folder(settings.state))
+    subnet = settings.subnet_registry(settings.state, settings.validator_stake)
+    registry = subnet or _file_registry(settings)
     listener = bind(settings.host, settings.port)
     scrapes = bind(settings.metrics_host, settings.metrics_port) if settings.metrics_port else None
     checkpoint, release = find_model(settings, weights=weights)
     log.info("loading %s", checkpoint.name, extra={"release": release.id})
     engine = make_engine(checkpoint, release, settings)
     miner = Miner(engine, identity=identity, release=release, registry=registry, listener=listener)
-    run_daemon(partial(_serve, miner, scrapes, settings))
+    run_daemon(partial(_serve, miner, scrapes, subnet, settings))
     if miner.failure:  # status 1, as a restart may well help
         expected = isinstance(miner.failure, EngineError)
         trace = None if expected else miner.failure
@@ -58,11 +55,29 @@ def run_miner(settings: MinerSettings, make_engine: EngineMaker, *, weights: boo
         raise SystemExit(1)
 
 
+def _file_registry(settings: MinerSettings) -> FileRegistry:
+    registry = FileRegistry(settings.registry_file)
+    if not registry.path.exists():
+        raise SetupError(
+            f"there is no registry at {registry.path}. Put the [[validators]] entry of each "
+            f"validator to serve there, or name another file with --registry"
+        )
+    registry.read()
+    return registry
+
+
 async def _serve(
-    miner: Miner, scrapes: socket.socket | None, settings: MinerSettings, stopping: asyncio.Event
+    miner: Miner,
+    scrapes: socket.socket | None,
+    subnet: SubnetRegistry | None,
+    settings: MinerSettings,
+    stopping: asyncio.Event,
 ) -> None:
     async with contextlib.AsyncExitStack() as exits:
         await exits.enter_async_context(miner)
+        if subnet:
+            publishing = keep_published(subnet, settings.public_endpoint)
+            await exits.enter_async_context(in_background(publishing))
         if scrapes:
             await exits.enter_async_context(serve(miner.metrics.app(), scrapes))
         publisher = asyncio.create_task(_publish(miner, settings.state))

@@ -5,9 +5,10 @@ from typing import Self
 
 from pydantic import Field, HttpUrl, ValidationError, field_validator
 
+from spellproof.chain.settings import ChainSettings, PublicEndpoint
 from spellproof.host.files import default_state
 from spellproof.host.logs import LogFormat
-from spellproof.host.settings import Place, Settings
+from spellproof.host.settings import Place
 from spellproof.protocol.messages import MAX_SLOTS
 from spellproof.protocol.release import Precision, Release
 
@@ -20,7 +21,7 @@ LOOPBACK = "127.0.0.1"
 CONFIG = "miner.toml"
 
 
-class MinerSettings(Settings):
+class MinerSettings(ChainSettings):
     state: Place = Field(
         default_factory=lambda: default_state("miner"),
         description="The folder for the key and the status. "
@@ -43,6 +44,12 @@ class MinerSettings(Settings):
     )
     host: str = Field(LOOPBACK, description="The address that validators dial.")
     port: int = Field(8091, ge=0, le=65535, description="The port that validators dial.")
+    public_endpoint: PublicEndpoint | None = Field(
+        None, description="The IP:PORT to publish on a subnet. [default: publish nothing]"
+    )
+    validator_stake: float = Field(
+        0, ge=0, description="The least stake of a subnet's validator that is served."
+    )
     slots: int = Field(16, ge=1, le=MAX_SLOTS, description="Jobs at once, on each server.")
     context_length: int | None = Field(
         None, ge=2, description="The most tokens in one job. [default: the release's]"

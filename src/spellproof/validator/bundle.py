@@ -14,7 +14,7 @@ from sqlalchemy import Connection
 
 from spellproof.audit.verdict import Outcome, Verdict
 from spellproof.protocol.faults import SetupError
-from spellproof.protocol.identity import Identity, statement, verify
+from spellproof.protocol.identity import BITTENSOR_EXTRA, Identity, can_verify, statement, verify
 from spellproof.protocol.release import Release
 from spellproof.protocol.transcript import Transcript
 from spellproof.validator.policy.standing import Judged
@@ -94,6 +94,9 @@ def authenticate(content: bytes) -> Bundle:
         signature = bytes.fromhex(bundle.signature)
     except (ValueError, RecursionError) as error:
         raise Forgery(f"it does not parse: {error}") from None
+    receipts = [each.transcript.receipt for each in bundle.exhibits]
+    if not all(can_verify(each.signature) for each in (bundle, *receipts) if each):
+        raise SetupError(f"an sr25519 hotkey signed this bundle; checking needs {BITTENSOR_EXTRA}")
     as_signed = msgspec.json.encode(replace(bundle, signature=signature.hex()))
     if as_signed != content.strip() or not verify(
         bundle.validator, bundle.signed_part(), signature

@@ -1,7 +1,16 @@
 """`spellproof-validator`."""
 
 from spellproof.host.program import command_line, run_command_line
-from spellproof.validator.commands import audit, daemons, keys, miners, release, strikes
+from spellproof.validator.commands import (
+    audit,
+    backups,
+    daemons,
+    keys,
+    miners,
+    release,
+    strikes,
+    weights,
+)
 
 app = command_line("Serve callers from miners that nobody trusts, audit the work, and pay for it.")
 
@@ -15,6 +24,9 @@ for command in (
     audit.audit,
     keys.usage,
     miners.ledger,
+    weights.weights,
+    backups.backup,
+    backups.restore,
 ):
     app.command()(command)
 app.add_typer(keys.app, name="keys")

@@ -12,8 +12,9 @@ from typing import Self
 
 from aiohttp import web
 
+from spellproof.chain.registry import SubnetRegistry
 from spellproof.host.children import Child
-from spellproof.host.files import load_identity, read_text, write_private
+from spellproof.host.files import private_folder, read_text, write_private
 from spellproof.host.listener import bind, serve
 from spellproof.host.program import in_background
 from spellproof.host.registry import FileRegistry, Members, Registry
@@ -31,6 +32,7 @@ from spellproof.validator.publish import publish_releases
 from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store.database import Database
 from spellproof.validator.store.members import add_release
+from spellproof.validator.weights import WeightSetter
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +52,8 @@ class Validator:
         """What can fail quickly is tried before anything is downloaded."""
         listener, port = bind(settings.host, settings.port), settings.operator_port
         operator = bind(settings.operator_host, port) if port else None
-        identity = load_identity(settings.state)
-        registry = FileRegistry(settings.registry_file)
-        if not (settings.registry or registry.path.exists()):
-            registry.write(Members())
-        registry.read()
+        identity = settings.identity(settings.state)
+        registry = settings.subnet_registry(settings.state) or _file_registry(settings)
         database = Database.open(settings.state, settings.database)
         offerings: list[Offering] = []
         for own in settings.for_each_release():
@@ -95,6 +94,10 @@ class Validator:
                     Chores(settings, network, database).run(),
                 )
                 await exits.enter_async_context(duties)
+                if isinstance(self.registry, SubnetRegistry):
+                    version, metrics = settings.weights_version, network.metrics.registry
+                    setter = WeightSetter(self.registry, database, version, metrics)
+                    await exits.enter_async_context(in_background(setter.run()))
                 if self.operator_listener:
                     page = self._operator_app(network)
                     await exits.enter_async_context(serve(page, self.operator_listener))
@@ -119,7 +122,8 @@ class Validator:
                 facts = {"release": each.release.id, "file": each.settings.release}
                 log.info("serving %s at %s/v1", each.model.name, self.url, extra=facts)
             if not self.registry.read().miners:
-                log.warning("%s lists no miner yet", self.settings.registry_file)
+                source = "the subnet" if self.settings.chain else self.settings.registry_file
+                log.warning("%s lists no miner yet", source)
             await stopping.wait()
             log.info("draining; a second signal stops at once")
             await desk.drain()
@@ -132,6 +136,15 @@ class Validator:
             raise SetupError(f"{self.operator_key_file} is empty; delete it to get a new key")
         vocabularies = {each.release.id: each.model.vocabulary for each in self.offerings}
         return make_operator_app(self.database, key, network.metrics.registry, vocabularies)
+
+
+def _file_registry(settings: ValidatorSettings) -> FileRegistry:
+    registry = FileRegistry(settings.registry_file)
+    if not (settings.registry or registry.path.exists()):
+        private_folder(settings.state)
+        registry.write(Members())
+    registry.read()
+    return registry
 
 
 def url_of(listener: socket.socket) -> str:

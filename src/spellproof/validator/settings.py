@@ -5,6 +5,7 @@ from typing import Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
+from spellproof.chain.settings import ChainSettings
 from spellproof.host.files import default_state
 from spellproof.host.listener import LOOPBACK, free_port
 from spellproof.host.logs import LogFormat
@@ -51,7 +52,7 @@ class ReleaseSettings(Settings):
     miner_percent: int = Field(80, ge=0, lt=100, description="The miner's share of those prices.")
 
 
-class ValidatorSettings(ReleaseSettings):
+class ValidatorSettings(ChainSettings, ReleaseSettings):
     releases: tuple[ReleaseSettings, ...] = Field((), max_length=MAX_RELEASES, exclude=True)
 
     state: Place = Field(
@@ -104,6 +105,9 @@ class ValidatorSettings(ReleaseSettings):
     drain_seconds: float = Field(60, ge=0, description="Time for open replies after SIGTERM.")
 
     epoch_seconds: float = Field(3600, gt=0, description="How often pay is settled.")
+    weights_version: int = Field(
+        0, ge=0, lt=2**64, description="The version key for weights, if the subnet asks for one."
+    )
     retention_seconds: float = Field(
         3600, ge=0, description="How long prompts and replies are kept for audit and receipts."
     )
@@ -155,7 +159,7 @@ class LocalSettings(ValidatorSettings):
 
     def for_validator(self, threads: int) -> ValidatorSettings:
         """`local` writes its own registry, and so never touches an operator's."""
-        values = self.model_dump(exclude={"miners", "api_key"})
+        values = self.model_dump(exclude={"miners", "api_key", *ChainSettings.model_fields})
         values["registry"] = self.state / "local-registry.toml"
         values["operator_port"] = self.operator_port or free_port()
         values["audit_threads"] = self.audit_threads or threads

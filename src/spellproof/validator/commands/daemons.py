@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
-from spellproof.host.files import load_identity
 from spellproof.host.flags import with_settings
 from spellproof.host.logs import start_logging
 from spellproof.host.program import run_daemon
@@ -13,7 +12,7 @@ from spellproof.host.registry import Member
 from spellproof.host.registry import entry as registry_entry
 from spellproof.host.settings import describe
 from spellproof.protocol.faults import SetupError
-from spellproof.validator.commands.shell import on_state, open_store
+from spellproof.validator.commands.shell import open_store
 from spellproof.validator.settings import LocalSettings, ValidatorSettings
 
 
@@ -63,13 +62,13 @@ def worker(settings: ValidatorSettings) -> None:
     Worker(database, release, load_auditor(settings, checkpoint, release)).run()
 
 
-@on_state
+@with_settings(ValidatorSettings, "state", "hotkey")
 def entry(
     settings: ValidatorSettings,
     name: Annotated[str | None, typer.Option(help="What miners call this validator.")] = None,
 ) -> None:
     """Print this validator's entry for a miner's registry. Makes the key if there is none."""
-    address = load_identity(settings.state).address
+    address = settings.identity(settings.state).address
     try:
         member = Member(name=name or f"validator-{address[:8]}", address=address)
     except ValidationError as error:

@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 
 from spellproof.audit.verdict import Outcome
-from spellproof.host.files import load_identity, read_text, write_private
+from spellproof.host.files import read_text, write_private
 from spellproof.host.flags import with_settings
 from spellproof.host.logs import printable
 from spellproof.host.program import command_line
 from spellproof.protocol.faults import SetupError
 from spellproof.validator.commands.miners import MinerArgument, ReleaseOption, find_miner
-from spellproof.validator.commands.shell import on_state, open_store
+from spellproof.validator.commands.shell import open_store
 from spellproof.validator.explain import describe_verdict, timestamp
 from spellproof.validator.settings import ValidatorSettings
 
@@ -20,7 +20,7 @@ app = command_line("Export the evidence of a strike, or check an export.")
 
 
 @app.command()
-@on_state
+@with_settings(ValidatorSettings, "state", "database", "hotkey")
 def export(
     settings: ValidatorSettings,
     miner: MinerArgument,
@@ -32,12 +32,12 @@ def export(
 
     database = open_store(settings)
     _, seat = find_miner(database, miner, on)
-    content = database.read(bundle.export, load_identity(settings.state), *seat)
+    content = database.read(bundle.export, settings.identity(settings.state), *seat)
     try:
         exhibits = bundle.authenticate(content).exhibits
     except bundle.Forgery:
         raise SetupError(
-            f"the key in {settings.state} is not the one that miners signed for"
+            f"the key in {settings.hotkey or settings.state} is not the one that miners signed for"
         ) from None
     write_private(out, content + b"\n")
     callers = sum(not exhibit.probe for exhibit in exhibits)

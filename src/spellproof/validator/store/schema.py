@@ -165,3 +165,13 @@ ledger = Table(
     Column("paid", BigInteger, nullable=False),
     Column("weight", Double, nullable=False),
 )
+
+# Runs of settled epochs, each sent to a chain as one set of weights.
+postings = Table(
+    "postings",
+    metadata,
+    Column("first_epoch", Integer, nullable=False),
+    Column("last_epoch", Integer, primary_key=True, autoincrement=False),
+    Column("block", BigInteger, nullable=False),
+    Column("set_at", Double),  # none until the chain is known to have them
+)

@@ -19,6 +19,14 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("number"),
     )
     op.create_table(
+        "postings",
+        sa.Column("first_epoch", sa.Integer(), nullable=False),
+        sa.Column("last_epoch", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("block", sa.BigInteger(), nullable=False),
+        sa.Column("set_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("last_epoch"),
+    )
+    op.create_table(
         "keys",
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("name", sa.Text(), nullable=False),
