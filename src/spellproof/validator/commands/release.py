@@ -46,13 +46,13 @@ Recorded = Annotated[
 
 def release(
     model: Annotated[str, typer.Argument(help="A name on the Hugging Face hub, or a folder.")],
-    out: Annotated[Path, typer.Option(help="The folder to write the two files to.")] = Path(),
+    out: Annotated[Path, typer.Option(help="The folder to write the files to.")] = Path(),
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: as the model was saved.")] = None,
     responses: Responses = RESPONSES,
     recorded: Recorded = None,
 ) -> None:
-    """Pin a model and calibrate it: writes release.json and calibration.json."""
+    """Pin and calibrate a model: writes release.json, calibration.json and vectors.json."""
     from spellproof.host.checkpoint import Checkpoint
     from spellproof.host.files import private_folder, write_private
 
@@ -60,6 +60,7 @@ def release(
     pinned = checkpoint.release(dtype.value if dtype else None)
     path = private_folder(out) / "release.json"
     _calibrate_to(out / "calibration.json", checkpoint, pinned, responses, recorded or [])
+    _record_vectors(out / "vectors.json", checkpoint, pinned)
     write_private(path, pinned.model_dump_json(indent=2).encode() + b"\n")
     typer.echo(f"Wrote {path}: release {pinned.id}, in {pinned.dtype}.")
 
@@ -152,6 +153,18 @@ def _calibrate_to(
     calibration = make_calibration(checkpoint, release, responses, recordings)
     write_calibration(path, calibration)
     typer.echo("\n".join([*describe_calibration(calibration), f"Wrote {path}."]))
+
+
+def _record_vectors(path: Path, checkpoint: "Checkpoint", release: "Release") -> None:
+    from spellproof.audit.calibrate import load_reference
+    from spellproof.audit.trial_jobs import trial_jobs
+    from spellproof.audit.vectors import record_vectors
+    from spellproof.validator.commands.progress import progress
+
+    jobs = trial_jobs(checkpoint.folder, release)
+    with progress("Recording vectors", len(jobs)) as advance:
+        record_vectors(path, load_reference(checkpoint.folder, release), jobs, advance)
+    typer.echo(f"Wrote {path}, with which miners check their engines.")
 
 
 def _recording(option: str, release: "Release") -> "Recording":
