@@ -1,4 +1,4 @@
-"""A private PostgreSQL server for tests and benchmarks, from the programs that Debian's package installs."""
+"""A private PostgreSQL server for tests and benchmarks, from Debian's programs."""
 
 import os
 import shutil

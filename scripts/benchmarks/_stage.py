@@ -1,4 +1,4 @@
-"""A validator and miners as real processes on loopback, for tests and benchmarks to start and kill."""
+"""A validator and miners as real processes on loopback, for tests and benchmarks."""
 
 import asyncio
 import contextlib
@@ -92,7 +92,7 @@ class Stage:
         return await self._start("audit", "_scripted_worker", [], variables, "scripts.benchmarks")
 
     async def miner(self, *how: str, proven: bool = False) -> Child:
-        """`how` is `--scripted` or `--cheat=NAME` and any further flags; nothing for an honest one."""
+        """`how` is `--scripted` or `--cheat=NAME` with further flags, or nothing if honest."""
         name, port = f"miner-{len(self.addresses)}", free_port()
         address = self.addresses[name] = load_identity(self.state / name).address
         self.enlist(MinerEntry(name=name, address=address, url=f"wss://{LOOPBACK}:{port}"))

@@ -96,7 +96,8 @@ def test_local_serves_the_openai_client_and_ctrl_c_stops_every_process(tmp_path)
         try:
             shown = ""
             while "Ctrl-C" not in shown:
-                assert (line := local.stdout.readline()), shown
+                line = local.stdout.readline()
+                assert line, shown
                 shown += line
             key = shown.partition("API key")[2].split()[0]
             assert f"http://{LOOPBACK}:{port}/v1" in shown

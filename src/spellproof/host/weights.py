@@ -1,5 +1,6 @@
 """Loads a checkpoint into torch: from safetensors only, and never with remote code."""
 
+import os
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,6 +10,11 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from spellproof.protocol.faults import SetupError
+
+# On a CPU, torch keeps a compiled kernel for each shape that it has met, by default 1,024 in each
+# of two caches. Every prompt length is a new shape, so a daemon would grow by gigabytes.
+for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "128")
 
 
 def best_device() -> torch.device:

@@ -36,6 +36,10 @@ def is_watched(standing: Standing) -> bool:
     return bool(standing.owed_tokens or standing.watch or standing.suspicion.raised)
 
 
+def looks_back(before: Standing, after: Standing) -> bool:
+    return bool(after.watch and not before.watch and after.strikes == before.strikes)
+
+
 def audit_rate(standing: Standing, *, proven_rate: float, backlog: int) -> float:
     """The chance that a clean caller job is audited. Probes and soft misses always are."""
     if is_watched(standing) or proven_rate >= 1:

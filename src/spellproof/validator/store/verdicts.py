@@ -3,7 +3,7 @@
 from sqlalchemy import ColumnElement, Connection, delete, select, update
 
 from spellproof.audit.verdict import Outcome, Verdict
-from spellproof.validator.policy.scrutiny import LOOK_BACK_JOBS, Urgency
+from spellproof.validator.policy.scrutiny import LOOK_BACK_JOBS, Urgency, looks_back
 from spellproof.validator.policy.standing import Judged, Lifted, Standing
 from spellproof.validator.store import log, queue
 from spellproof.validator.store.schema import audits, contents, epochs, events, work
@@ -38,7 +38,7 @@ def judge(
         db.execute(kept.values(keep_until=now + SUSPECT_RETENTION_SECONDS))
     if after.strikes > before.strikes:
         _keep_evidence(db, job)
-    elif after.watch and not before.watch:
+    if looks_back(before, after):
         _look_back(db, job)
     return before, after
 
