@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 from typing import Literal
 
@@ -33,7 +34,7 @@ class Fitness(Struct, frozen=True, kw_only=True):
 async def quick_check(settings: MinerSettings, url: str) -> Fitness:
     """Runs `check --quick` as a child, which keeps torch and the audit out of the daemon."""
     chosen = settings.model_dump(include={*CHECK_SETTINGS}, exclude_none=True)
-    chosen["engine_url"] = url
+    chosen |= {"engine_url": url, "config": os.devnull}  # or it would read the state's own
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in chosen.items()]
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "spellproof.miner", "check", "--quick", "--json", *flags),

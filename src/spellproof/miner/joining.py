@@ -1,6 +1,7 @@
 """`init`: sets a state folder up for one release, and says what to do next."""
 
 import json
+import logging
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +10,10 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from spellproof.host.checkpoint import Checkpoint
-from spellproof.host.files import default_state, private_folder, write_private
+from spellproof.host.files import default_state, private_folder, read_text, write_private
 from spellproof.host.logs import printable
 from spellproof.host.registry import FileRegistry, Member, Members
+from spellproof.host.registry import entry as registry_entry
 from spellproof.host.settings import describe
 from spellproof.miner.published import Published, find_published
 from spellproof.miner.settings import CONFIG, LOOPBACK, MinerSettings
@@ -19,26 +21,25 @@ from spellproof.protocol.evidence import TOP
 from spellproof.protocol.faults import SetupError
 from spellproof.protocol.release import Release
 
+log = logging.getLogger(__name__)
+
 # Not vLLM's own 8000, which a validator on the same machine would have.
 VLLM_URL = f"http://{LOOPBACK}:8092"
 
 
 def join(settings: MinerSettings, source: str, validator: str | None, entry: str) -> str:
-    """Nothing is written until all is known to be good. Returns the instructions."""
+    """Returns the instructions. A release that cannot be used changes no setting."""
     published = find_published(source)
     release = published.pinned()
     if validator and published.validator not in (None, validator.lower()):
         raise SetupError(f"{source} belongs to the validator {published.validator}")
     if not (address := validator or published.validator):
         raise SetupError("these files name no validator; pass --validator with its address")
-    registry = FileRegistry(settings.registry_file)
-    before = registry.read() if registry.path.exists() else Members()
-    members = _with_validator(before, address)
+    member = _validator_at(address)
     checkpoint, state = _keep(settings, published)
-    if members != before:
-        registry.write(members)
+    _list_validator(FileRegistry(settings.registry_file), member)
     lines = [
-        f"Joined validator {address.lower()}",
+        f"Joined validator {member.address}",
         f"for release {release.id} ({release.repository}).",
         f"The key and {CONFIG} are in {state}.",
         "",
@@ -93,6 +94,8 @@ def _keep(settings: MinerSettings, published: Published) -> tuple[Checkpoint, Pa
     checkpoint = Checkpoint.of(release, settings.model, weights=False)
     state = private_folder(settings.state).resolve()
     file = published.save(private_folder(state / "releases") / release.id[:16])
+    if settings.release not in (None, file):
+        log.warning("this release takes the place of %s", settings.release)
     found = {"release": file, "model": settings.model and checkpoint.name}
     write_private(state / CONFIG, _as_toml(settings.model_copy(update=found)).encode())
     return checkpoint, state
@@ -111,14 +114,20 @@ def _next_steps(
         yield shlex.join(["spellproof-miner", command, *flag])
 
 
-def _with_validator(members: Members, address: str) -> Members:
+def _validator_at(address: str) -> Member:
     try:
-        validator = Member(name=f"validator-{address[:8]}", address=address)
+        return Member(name=f"validator-{address[:8]}", address=address)
     except ValidationError as error:
         raise SetupError(f"bad validator: {describe(error)}") from None
-    if any(each.address == validator.address for each in members.validators):
-        return members
-    return members.model_copy(update={"validators": (*members.validators, validator)})
+
+
+def _list_validator(registry: FileRegistry, validator: Member) -> None:
+    """What the file holds already stays as its operator wrote it."""
+    if not registry.path.exists():
+        registry.write(Members(validators=(validator,)))
+    elif all(each.address != validator.address for each in registry.read().validators):
+        listed = f"{read_text(registry.path)}\n{registry_entry('validators', validator)}"
+        write_private(registry.path, listed.encode())
 
 
 def _as_toml(settings: MinerSettings) -> str:

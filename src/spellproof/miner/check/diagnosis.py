@@ -1,6 +1,7 @@
 """From the audit's verdicts to the first difference, its likely cause, and the answer. No I/O."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 
@@ -33,7 +34,8 @@ def compare_tokens(ours: Mapping[str, list[int]], theirs: Mapping[str, list[int]
 def diagnose(tokens: Stage, results: Sequence[Result], cache_dtype: str | None) -> Fitness:
     # A drawn job's logprobs count here too. Only its draws may differ in a greedy-only engine.
     flags = [(each, found) for each in results if (found := _disqualifying(each))]
-    if len(flags) > _TOLERATED_FLAGS or any(each.verdict.flagrant for each, _ in flags):
+    flagrant = any(each.verdict.flagrant and each.transcript.sampling.greedy for each, _ in flags)
+    if flagrant or len(flags) > _TOLERATED_FLAGS:
         flags.sort(key=lambda flag: flag[1].check is not Check.FINGERPRINT)
         cause = _cause(flags, results, tokens, cache_dtype)
         count = f"{len(flags)} of {len(results)} replies are flagged"
@@ -103,8 +105,9 @@ def _cause(
         return f"{kind} KV cache: the server reports --kv-cache-dtype {cache_dtype}; set it to auto"
     if not flagged:
         return "another sampler: a logits processor, or a setting that the engine ignores"
-    if all(map(_is_processed, flagged)) and not all(map(_is_processed, results)):
-        return f"processed logprobs, as only jobs with a temperature or penalty differ; {_RAW}"
+    hit, tried = (Counter(map(_is_processed, group)) for group in (flagged, results))
+    if hit[True] > tried[True] / 2 and hit[False] < tried[False] / 2:
+        return f"processed logprobs, as jobs with a temperature or penalty differ; {_RAW}"
     if all(each.is_long for each in flagged):
         return "other RoPE scaling or another attention window, as only long prompts differ"
     if np.median([each.first_error for each in results]) > _OTHER_MODEL_ERROR:

@@ -1,6 +1,8 @@
 """Finds what an engine is held to: a release's calibration and its reference vectors."""
 
+import fcntl
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +20,7 @@ from spellproof.audit.vectors import Vectors, read_vectors, record_vectors, ship
 from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.files import private_folder
 from spellproof.miner.published import CALIBRATION, VECTORS
+from spellproof.protocol.job import Job
 from spellproof.protocol.release import Release
 
 log = logging.getLogger(__name__)
@@ -42,18 +45,18 @@ class Standard:
         if shipped := shipped_calibration(self.release):
             return shipped
         log.warning("the validator's %s is missing, so the limits are this machine's", CALIBRATION)
-        if not (kept := self._kept(CALIBRATION)).exists():
-            jobs = trial_jobs(self.checkpoint.folder, self.release)
-            write_calibration(kept, calibrate(self._reference, jobs))
-        return read_calibration(kept)
+        return read_calibration(self._kept(CALIBRATION, self._calibrate))
 
     @cached_property
     def vectors(self) -> Vectors:
-        path = self._published(VECTORS) or shipped_vectors(self.release) or self._kept(VECTORS)
-        if not path.exists():
-            log.warning("the validator's %s is missing; recording one with the model", VECTORS)
-            record_vectors(path, self._reference, trial_jobs(self.checkpoint.folder, self.release))
-        return read_vectors(path, self.release)
+        path = self._published(VECTORS) or shipped_vectors(self.release)
+        return read_vectors(path or self._kept(VECTORS, self._record), self.release)
+
+    def _calibrate(self, path: Path, jobs: list[Job]) -> None:
+        write_calibration(path, calibrate(self._reference, jobs))
+
+    def _record(self, path: Path, jobs: list[Job]) -> None:
+        record_vectors(path, self._reference, jobs)
 
     @cached_property
     def _reference(self) -> Reference:
@@ -65,5 +68,11 @@ class Standard:
             self.published / file if self.published and (self.published / file).exists() else None
         )
 
-    def _kept(self, file: str) -> Path:
-        return private_folder(self.state) / f"{self.release.id[:16]}-{file}"
+    def _kept(self, file: str, make: Callable[[Path, list[Job]], None]) -> Path:
+        path = private_folder(self.state) / f"{self.release.id[:16]}-{file}"
+        with (self.state / "check.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # a daemon checks all its servers at once
+            if not path.exists():
+                log.warning("loading the model to make %s, which takes a while", path)
+                make(path, trial_jobs(self.checkpoint.folder, self.release))
+        return path

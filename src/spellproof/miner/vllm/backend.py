@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 
 POLL_SECONDS = 1.0
 # A server can answer /health while its workers hang. After this long with jobs and no token, it
-# must make one to stay on offer. A validator allows 15 s of silence.
-SILENT_SECONDS = 10.0
+# is withdrawn until it makes one. A validator allows 15 s, and a second for so many prompt ids.
+SILENT_SECONDS = 12.0
+SLOWEST_PREFILL = 100
 # The time that it gets for that token, behind whatever prompts it is reading.
 CANARY_SECONDS = 60.0
 # A server that failed its check is checked again when it restarts, or else after this long.
@@ -33,27 +34,30 @@ class Backend:
         self.jobs = 0
         self._check = check
         self._on_change = on_change
-        self._owes_since: float | None = None  # a token, to some job
+        self._heard_at = 0.0  # the last token, or the end of an idle time
+        self._unread = 0  # prompt ids of the jobs that have no token yet
 
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
         """A failure withdraws the server before the job hears of it, so that no validator sends
         another job, or counts this one as a miss."""
+        if not self.jobs:
+            self._heard_at = time.monotonic()
+        unread = len(job.prompt_ids) + len(job.resumed_ids)
         self.jobs += 1
-        self._owes_since = self._owes_since or time.monotonic()
+        self._unread += unread
         try:
             async with contextlib.aclosing(self.server.generate(job)) as tokens:
                 async for token in tokens:
-                    self._owes_since = None
+                    self._unread, unread = self._unread - unread, 0
+                    self._heard_at = time.monotonic()
                     yield token
-                    self._owes_since = self._owes_since or time.monotonic()
-            if self.jobs == 1:
-                self._owes_since = None
         except EngineError as error:
             if self.fitness.passes and not isinstance(error, Rejection):
                 self._withdraw(error)
             raise
         finally:
             self.jobs -= 1
+            self._unread -= unread
 
     async def supervise(self) -> None:
         while True:
@@ -76,18 +80,21 @@ class Backend:
         while fitness.passes or time.monotonic() < recheck_at:
             await asyncio.sleep(POLL_SECONDS)
             await self.server.require_health()
-            silence = time.monotonic() - (self._owes_since or time.monotonic())
-            if self.fitness.passes and self.jobs and silence > SILENT_SECONDS:
-                self._withdraw(EngineError(f"no token came for {SILENT_SECONDS:g} s"))
-            if fitness.passes and (not self.fitness.passes or silence > SILENT_SECONDS):
+            if self.fitness.passes and self._is_silent():
+                self._withdraw(EngineError("its jobs get no tokens"))
+            if fitness.passes and not self.fitness.passes:
                 await self._require_a_token()
                 self._become(fitness)
+
+    def _is_silent(self) -> bool:
+        allowed = SILENT_SECONDS + self._unread / SLOWEST_PREFILL
+        return self.jobs > 0 and time.monotonic() - self._heard_at > allowed
 
     async def _require_a_token(self) -> None:
         try:
             async with asyncio.timeout(CANARY_SECONDS):
                 async for _ in self.server.generate(CANARY):
-                    self._owes_since = None
+                    self._heard_at = time.monotonic()
         except TimeoutError:
             raise EngineError(f"no token came for {CANARY_SECONDS:g} s") from None
 
