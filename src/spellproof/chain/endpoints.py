@@ -12,6 +12,8 @@ _SPECIAL = [
     ip_network("2002::/16"),  # 6to4, which does too
     ip_network("3fff::/20"),  # documentation
 ]
+# Under any prefix, these mark the last four bytes as an IPv4 address to tunnel to.
+_ISATAP = (bytes.fromhex("00005efe"), bytes.fromhex("02005efe"))
 
 
 def public_endpoint(text: str) -> str:
@@ -30,6 +32,8 @@ def public_endpoint(text: str) -> str:
 
 
 def _is_public(ip: IPv4Address | IPv6Address) -> bool:
-    if isinstance(ip, IPv6Address) and (ip.scope_id or ip not in _GLOBAL_UNICAST):
+    if isinstance(ip, IPv6Address) and (
+        ip.scope_id or ip not in _GLOBAL_UNICAST or ip.packed[8:12] in _ISATAP
+    ):
         return False
     return ip.is_global and not ip.is_multicast and not any(ip in each for each in _SPECIAL)

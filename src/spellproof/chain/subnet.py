@@ -132,9 +132,14 @@ class Subnet:
             try:
                 future.set_result(asyncio.run(connected()))
             except Exception as error:  # noqa: BLE001 - a node can make the SDK raise anything
-                late = isinstance(error, TimeoutError)
-                cause = f"no answer within {seconds:g} s" if late else str(error) or repr(error)
+                cause = _describe(error, seconds)
                 future.set_exception((OutcomeUnknown if in_doubt() else ChainError)(cause))
 
         threading.Thread(target=run, name="chain", daemon=True).start()  # it delays no exit
         return future
+
+
+def _describe(error: Exception, seconds: float) -> str:
+    if isinstance(error, TimeoutError):
+        return f"no answer within {seconds:g} s"
+    return str(error) if isinstance(error, ChainError | bt.BittensorError) else repr(error)
