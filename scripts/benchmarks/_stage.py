@@ -113,12 +113,14 @@ class Stage:
             Members(validators=(*now.validators, *validators), miners=(*now.miners, *miners))
         )
 
-    def prove(self, address: str) -> None:
+    def prove(self, address: str, passes: int = 4) -> None:
         """Give a miner the record of one that has been honest so far."""
         verdict, now = Verdict(outcome=Outcome.PASS, tokens=64), time.time()
         event = Judged(at=now, started_at=now, verdict=verdict, probe=True)
         release = self.release.id
-        self.database.write(lambda db: [log.append(db, address, release, event) for _ in range(4)])
+        self.database.write(
+            lambda db: [log.append(db, address, release, event) for _ in range(passes)]
+        )
 
     def standing(self, miner: Child) -> Standing:
         seat = log.Seat(self.addresses[miner.name], self.release.id)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import resource
 import signal
 import sys
 import threading
@@ -51,6 +52,8 @@ def run_daemon(daemon: Callable[[asyncio.Event], Awaitable[_T]]) -> _T:
     """Run `daemon` with an event that SIGTERM or Ctrl-C sets, upon which it drains and returns.
     A second signal ends the process at once."""
 
+    allow_many_sockets()
+
     async def main() -> _T:
         stopping = asyncio.Event()
 
@@ -78,6 +81,13 @@ async def in_background(*duties: Coroutine[Any, Any, object]) -> AsyncIterator[N
     except BaseExceptionGroup as failures:
         first = failures.exceptions[0]
         raise first from first.__cause__
+
+
+def allow_many_sockets() -> None:
+    """Most systems start a process with room for 1,024, and let it ask for more."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports no ceiling, and then refuses that
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _stop_when_orphaned(parent: int) -> None:

@@ -1,0 +1,1 @@
+"""The gateway beside proxies that verify nothing."""
