@@ -29,8 +29,8 @@ _SHIPPED = Path(__file__).with_name("shipped_vectors")
 # every token that a trial's top-k keeps.
 KEPT = 64
 
-# The plain rounded pass, the dithered ones and the control.
-_ROUNDED_PASSES = DITHERED_PASSES + 2
+# The plain rounded pass and the dithered ones. A trial is judged as a probe, with no control.
+_ROUNDED_PASSES = 1 + DITHERED_PASSES
 
 
 class Trial(Struct, frozen=True, kw_only=True):
@@ -50,8 +50,7 @@ class Trial(Struct, frozen=True, kw_only=True):
         logits = torch.cat([*reference.exact(ids, rows)])
         top_ids = logits.topk(KEPT).indices
         exact = _condense(logits, top_ids)
-        passes = [reference.rounded(ids, rows, dither=n > 0) for n in range(1 + DITHERED_PASSES)]
-        passes.append(reference.control(ids, rows))
+        passes = [reference.rounded(ids, rows, dither=n > 0) for n in range(_ROUNDED_PASSES)]
         errors = torch.stack([_condense(torch.cat([*each]), top_ids) - exact for each in passes])
         return cls(
             job=job,
@@ -93,7 +92,7 @@ class RecordedReference(Reference):
     def __init__(self, trial: Trial, release: Release) -> None:
         self.release = release
         self._top_ids, self._exact, errors = trial.tensors()
-        self._plain, *dithered, self._control = errors
+        self._plain, *dithered = errors
         self._dithered = iter(dithered)
         # An examination asks of the model only where its tensors live.
         self.model = self._exact  # type: ignore[assignment]
@@ -105,9 +104,6 @@ class RecordedReference(Reference):
         self, ids: Sequence[int], rows: int, *, dither: bool = False, alter: object = None
     ) -> Iterator[Tensor]:
         return self._expand(self._exact + (next(self._dithered) if dither else self._plain), rows)
-
-    def control(self, ids: Sequence[int], rows: int) -> Iterator[Tensor]:
-        return self._expand(self._exact + self._control, rows)
 
     def _expand(self, condensed: Tensor, rows: int) -> Iterator[Tensor]:
         logits = condensed[:rows, KEPT:].repeat(1, self.release.vocab_size)
