@@ -18,9 +18,13 @@ from spellproof.validator.store.members import Sighting
 
 log = logging.getLogger(__name__)
 
-# The pause before dialling again doubles between these, so a restarted miner is soon back.
-FIRST_PAUSE_SECONDS = 0.1
-LONGEST_PAUSE_SECONDS = 2.0
+# The pause before dialling again is this share of the time that a miner has been down, within these
+# bounds. So one that restarts is soon back, and an address that is no miner is left in peace.
+PAUSE_SHARE = 0.1
+SHORTEST_PAUSE_SECONDS = 0.2
+LONGEST_PAUSE_SECONDS = 60.0
+# A link that ends sooner does not count as having been up.
+STEADY_SECONDS = 2.0
 
 
 class Fleet:
@@ -86,31 +90,33 @@ class Fleet:
         if link := next((link for link in self.links if link.entry == entry and link.open), None):
             link.open = False
             while link.streams:  # noqa: ASYNC110
-                await asyncio.sleep(FIRST_PAUSE_SECONDS)
+                await asyncio.sleep(SHORTEST_PAUSE_SECONDS)
         dialler.cancel()
 
     async def _keep_linked(self, entry: MinerEntry) -> None:
-        pause = FIRST_PAUSE_SECONDS
+        down_since = time.monotonic()
         while True:
-            began = time.monotonic()
             try:
-                await self._serve(entry)
+                if await self._serve(entry) > STEADY_SECONDS:
+                    down_since = time.monotonic()
             except (OSError, ProtocolError) as error:
                 self._note(entry, f"down: {error}")
-            lasted = time.monotonic() - began > LONGEST_PAUSE_SECONDS
-            pause = FIRST_PAUSE_SECONDS if lasted else min(2 * pause, LONGEST_PAUSE_SECONDS)
-            await asyncio.sleep(pause)
+            pause = PAUSE_SHARE * (time.monotonic() - down_since)
+            await asyncio.sleep(min(max(pause, SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS))
 
-    async def _serve(self, entry: MinerEntry) -> None:
+    async def _serve(self, entry: MinerEntry) -> float:
+        """Returns how long the link lasted."""
         async with dial(entry, self._identity, list(self._terms)) as (socket, release, grant):
             history = self._histories[Seat(entry.address, release)]
             link = Link(socket, entry, grant, self._terms[release], history, self._on_room)
             self._notes.pop(entry.address, None)
             log.info("link open", extra={"miner": entry.name, "slots": grant.slots})
             self.links.append(link)
+            opened = time.monotonic()
             try:
                 self._apply_standing(link)
                 self._note(entry, f"down: {await link.serve()}")
+                return time.monotonic() - opened
             finally:
                 self.links.remove(link)
 
