@@ -3,9 +3,9 @@
 import random
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from scripts.benchmarks.detection.honest import CHATS, EXACT_CHATS, EXACT_PROBES, PROBES
+from scripts.benchmarks.detection.honest import CHATS, EXACT_CHATS, EXACT_PROBES, PROBES, Run
 from scripts.benchmarks.detection.pools import Lab, Scored
 from scripts.benchmarks.detection.traffic import Kind, Traffic
 from spellproof.soak.cheats import CHEATS
@@ -65,23 +65,29 @@ class Mixture(NamedTuple):
 
 class Cheater(NamedTuple):
     callers: Mixture
-    probes: Mixture
+    full_probes: Mixture
+    short_probes: Mixture
 
     @classmethod
-    def of(cls, pool: Sequence[Scored]) -> "Cheater":
-        return cls(Mixture(pool[:POOL_CHATS]), Mixture(pool[POOL_CHATS:]))
+    def of(cls, pool: Sequence[Scored], chats: int = POOL_CHATS) -> Self:
+        """A probe of full length is a chat like a caller's, judged as a probe."""
+        return cls(Mixture(pool[:chats]), Mixture(pool[:chats]), Mixture(pool[chats:]))
+
+    def mixed(self, share: float, honest: Self) -> Self:
+        pairs = zip(self, honest, strict=True)
+        return type(self)(*(Mixture(own.false, share, other.false) for own, other in pairs))
 
 
 def cheater(lab: Lab, name: str) -> Cheater:
     """Cheats that choose per job between two engines are resampled from the two engines' pools,
     which gives their share exactly."""
     if name == "int4-sometimes":
-        return _mixed(cheater(lab, "int4"), 0.1, CHATS.pool(lab), PROBES.pool(lab))
+        return cheater(lab, "int4").mixed(0.1, _honest(lab, CHATS, PROBES))
     if name == "int4-callers":
-        return cheater(lab, "int4")._replace(probes=Mixture(PROBES.pool(lab)))
+        return _honest(lab, CHATS, PROBES)._replace(callers=cheater(lab, "int4").callers)
     if name.endswith("-banked"):
         always = cheater(lab, name.removesuffix("-banked"))
-        return _mixed(always, 0.5, EXACT_CHATS.pool(lab), EXACT_PROBES.pool(lab))
+        return always.mixed(0.5, _honest(lab, EXACT_CHATS, EXACT_PROBES))
     return Cheater.of(cheat_pool(lab, name, [chat] * POOL_CHATS, POOL_PROBES))
 
 
@@ -98,7 +104,5 @@ def cheat_pool(lab: Lab, name: str, chats: Sequence[Kind], probes: int = 0) -> l
     ]
 
 
-def _mixed(always: Cheater, share: float, chats: list[Scored], probes: list[Scored]) -> Cheater:
-    return Cheater(
-        Mixture(always.callers.false, share, chats), Mixture(always.probes.false, share, probes)
-    )
+def _honest(lab: Lab, chats: Run, probes: Run) -> Cheater:
+    return Cheater.of(chats.pool(lab) + probes.pool(lab), chats.responses)

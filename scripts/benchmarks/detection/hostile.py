@@ -110,14 +110,14 @@ def unluckiest(honest: Sequence[Scored], each: int) -> Iterator[Transcript]:
                 means = np.convolve(ratios[:128], np.ones(width) / width, "valid")
                 worst.append((means.max(), index, int(means.argmax())))
         for _, index, start in sorted(worst, reverse=True)[:each]:
-            yield _cut(honest[index].transcript, start, start + width)
+            yield cut(honest[index].transcript, start, start + width)
     brief = [scored for scored in honest if len(scored.transcript.prompt_ids) < 200]
     for scored in sorted(brief, key=lambda s: -s.readings.claims.margin[:128].max())[:each]:
         at = int(scored.readings.claims.margin[:128].argmax())
-        yield _cut(scored.transcript, at, at + 1)
+        yield cut(scored.transcript, at, at + 1)
 
 
-def _cut(transcript: Transcript, start: int, end: int) -> Transcript:
+def cut(transcript: Transcript, start: int, end: int) -> Transcript:
     """What came before stands as resumed ids, which keeps the penalties as they were."""
     return replace(
         transcript,

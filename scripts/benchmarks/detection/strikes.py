@@ -22,7 +22,8 @@ def tokens_to_strike(cheater: Cheater, detect: Detector, rng: random.Random) -> 
     standing, tokens = Standing(owed_tokens=0), 0
     for _ in range(GIVE_UP_TOKENS):
         probe = short_probes_wanted(standing, now=0.0) > 0
-        scored = (cheater.probes if probe else cheater.callers).serve(rng)
+        probes = cheater.full_probes if standing.suspicion.subtle else cheater.short_probes
+        scored = (probes if probe else cheater.callers).serve(rng)
         if tokens or scored.first_false is not None:
             tokens += len(scored.transcript.token_ids) - (0 if tokens else scored.first_false or 0)
         verdict = detect(scored, probe)

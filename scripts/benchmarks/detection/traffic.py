@@ -41,16 +41,16 @@ class Traffic:
     def ordinary(self, most: int = 512) -> Job:
         """A chat with the settings that callers use, and a brief prompt."""
         job = self._made(short=False)
-        return self._limited(job, min(most, job.sampling.max_tokens))
+        return self.limited(job, min(most, job.sampling.max_tokens))
 
     def long_reply(self) -> Job:
-        return self._limited(self._made(short=False), self.rng.randint(300, 500))
+        return self.limited(self._made(short=False), self.rng.randint(300, 500))
 
     def one_token(self) -> Job:
-        return self._limited(self.probe(), 1)
+        return self.limited(self.probe(), 1)
 
     def long_prompt(self) -> Job:
-        return self._limited(self._made(short=False, prompt_tokens=4400), 128)
+        return self.limited(self._made(short=False, prompt_tokens=4400), 128)
 
     def any_temperature(self) -> Job:
         """From 0 to 2, with each truncation and penalty on half of the jobs."""
@@ -75,15 +75,15 @@ class Traffic:
     def other_script(self) -> Job:
         while (text := conversation(self.rng, brief=True)[-1]["content"]).isascii():
             pass
-        return replace(self.ordinary(), prompt_ids=self._ask(text))
+        return replace(self.ordinary(), prompt_ids=self.ask(text))
 
     def brief_answer(self) -> Job:
         """A question whose answer soon ends, so that there is an end to suppress."""
         first, second = self.rng.randint(2, 999), self.rng.randint(2, 999)
         question = f"Is {first} larger than {second}? Answer in one short sentence."
-        return replace(self._limited(self.ordinary(), 32), prompt_ids=self._ask(question))
+        return replace(self.limited(self.ordinary(), 32), prompt_ids=self.ask(question))
 
-    def _ask(self, text: str) -> list[int]:
+    def ask(self, text: str) -> list[int]:
         if self._prompter.has_template:
             return self._prompter.chat([{"role": "user", "content": text}])
         return self._prompter.text(text)
@@ -97,7 +97,7 @@ class Traffic:
         )
         return Job(id=f"{self.rng.getrandbits(64):x}", prompt_ids=ids, sampling=sampling)
 
-    def _limited(self, job: Job, max_tokens: int) -> Job:
+    def limited(self, job: Job, max_tokens: int) -> Job:
         room = self.release.context_length - len(job.prompt_ids)
         return replace(job, sampling=replace(job.sampling, max_tokens=min(max_tokens, room)))
 

@@ -20,6 +20,9 @@ STRIKE_AT = 1e6
 # this would have no need of repeats.
 _REMEMBERED = 32
 
+# Once a short probe has failed to confirm a flag, probes are of full length until this many pass.
+_FULL_PROBES = 8
+
 
 class Hypothesis(NamedTuple):
     """That a share `rate` of the miner's responses is flagged, or is flagrant."""
@@ -81,14 +84,28 @@ class Suspicion:
 
     probes: Evidence = Evidence()
     callers: Evidence = Evidence()
+    unconfirmed: bool = False  # a flag or a doubt has come since the last probe that passed
+    full_probes: int = 0
 
     def after(self, verdict: Verdict, *, probe: bool) -> Self:
         """`probe` says that the validator chose the prompt, and no caller did."""
         if verdict.outcome not in (Outcome.PASS, Outcome.SUSPECT):
             return self
-        if probe:
-            return replace(self, probes=self.probes.after(verdict))
-        return replace(self, callers=self.callers.after(verdict))
+        alarming = verdict.outcome is Outcome.SUSPECT or verdict.doubtful
+        if not probe:
+            callers = self.callers.after(verdict)
+            return replace(self, callers=callers, unconfirmed=self.unconfirmed or alarming)
+        full = self.full_probes
+        if not alarming:
+            full = _FULL_PROBES if self.unconfirmed else max(0, full - 1)
+        probes = self.probes.after(verdict)
+        return replace(self, probes=probes, unconfirmed=alarming, full_probes=full)
+
+    @property
+    def subtle(self) -> bool:
+        """Whether follow-up probes should be of full length. A short one is too little to show a
+        slight cheat, and a miner may spare it."""
+        return self.full_probes > 0
 
     @property
     def progress(self) -> float:
