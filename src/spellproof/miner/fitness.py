@@ -15,7 +15,7 @@ CHECK_SETTINGS = ("engine_url", "model", "release", "dtype", "state", "context_l
 
 
 class Stage(Struct, frozen=True):
-    name: Literal["tokens", "logprobs", "draws"]
+    name: Literal["tokens", "logprobs", "draws", "masks"]
     agrees: bool
     detail: str  # the first difference, or what was compared
     cause: str = ""
@@ -26,6 +26,7 @@ class Fitness(Struct, frozen=True, kw_only=True):
     engine: str = ""
     passes: bool
     seeded: bool = False  # it draws by the shared rule; otherwise it may take greedy jobs only
+    constrains: bool = False  # it masks by the shared rule; otherwise it may take no grammar
     summary: str
     warnings: tuple[str, ...] = ()
     stages: tuple[Stage, ...] = ()

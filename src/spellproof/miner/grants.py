@@ -56,6 +56,8 @@ def objection(job: Job, capacity: Grant, vocab_size: int) -> str | None:
         return f"id {highest} is outside the vocabulary of {vocab_size}"
     if not (capacity.seeded or sampling.greedy):
         return "this engine takes greedy jobs only"
+    if sampling.grammar and not capacity.constrains:
+        return "this engine takes no grammar"
     if job.resumed_ids and sampling.counts_output and not capacity.resumes:
-        return "this engine cannot resume a job that has penalties"
+        return "this engine cannot resume a job that has penalties or a grammar"
     return None

@@ -21,6 +21,7 @@ from spellproof.miner.runtime.scheduler import Outcome, Scheduler
 from spellproof.miner.runtime.stock import StockRunner
 from spellproof.miner.settings import MinerSettings
 from spellproof.protocol.draw import draw
+from spellproof.protocol.grammar import Cursor, Grammars, barred
 from spellproof.protocol.job import Job, Token
 from spellproof.protocol.messages import Grant
 from spellproof.protocol.release import Release
@@ -59,6 +60,7 @@ class TorchEngine:
             log.warning("offering a context of %d, not %d", self.capacity.context_length, wanted)
         self._release = release
         self._spellings = vocabulary.spellings
+        self._grammars = Grammars(vocabulary.tokenizer_json, release)
         self._scheduler = Scheduler(
             self.runner,
             self._sample,
@@ -97,7 +99,8 @@ class TorchEngine:
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
         if job.span > self.capacity.context_length:  # it could never fit in the cache
             raise EngineError(f"the job needs more than {self.capacity.context_length} tokens")
-        sequence = Sequence(job, job.stop_ids(self._release))
+        cursor = await asyncio.to_thread(self._cursor, job) if job.sampling.grammar else None
+        sequence = Sequence(job, job.stop_ids(self._release), cursor)
         outcomes = self._outcomes[sequence] = asyncio.Queue()
         self._scheduler.waiting.append(sequence)
         if self._stepping is None or self._stepping.done():
@@ -136,8 +139,17 @@ class TorchEngine:
         """The sequence's next token [1], from `logits` [1, vocab]."""
         return draw(logits, sequence.job.sampling, sequence.ids, len(sequence.job.prompt_ids))
 
+    def _cursor(self, job: Job) -> Cursor:
+        try:
+            return self._grammars.cursor(job.sampling.grammar, job.resumed_ids, strict=False)
+        except ValueError as error:
+            raise EngineError(f"this release can follow no grammar: {error}") from None
+
     def _sample(self, logits: Tensor, sequences: list[Sequence]) -> list[Token]:
         logits = logits.float()
+        if masks := {row: each.cursor.mask for row, each in enumerate(sequences) if each.cursor}:
+            bars = torch.from_numpy(barred([*masks.values()], logits.shape[1])).to(logits.device)
+            logits[[*masks]] = logits[[*masks]].masked_fill_(bars, -torch.inf)
         drawn = torch.cat([*map(self.choose, logits.split(1), sequences)])
         return attest(logits, drawn, self._spellings)
 

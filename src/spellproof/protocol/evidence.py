@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 # The most that stock vLLM returns, and that OpenAI's API lets a caller ask for.
 TOP = 20
+# vLLM's least logprob, which stands for a token that a grammar bars.
+BARRED = -9999.0
 
 ROW = np.dtype([("logprob", "<f4"), ("top_ids", "<u4", TOP), ("top_logprobs", "<f4", TOP)])
 ROW_BYTES = ROW.itemsize

@@ -94,7 +94,8 @@ class Grant(Message, frozen=True):
     slots: Annotated[int, Meta(ge=0, le=MAX_SLOTS)]
     context_length: Annotated[int, Meta(ge=1)]
     seeded: bool = True  # draws by the shared rule; otherwise it is sent greedy jobs only
-    resumes: bool = True  # counts `resumed_ids` as output in the penalties
+    resumes: bool = True  # counts `resumed_ids` as output in the penalties and the grammar
+    constrains: bool = True  # masks by the shared rule; otherwise it is sent no grammar
 
 
 class Step(Message, frozen=True):

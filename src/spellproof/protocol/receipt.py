@@ -54,6 +54,7 @@ def work_statement(
         bias,
         *map(_packed, (sampling.stop_token_ids, job.prompt_ids, job.resumed_ids, token_ids)),
         evidence,
+        *([sampling.grammar] if sampling.grammar else []),
     )
     return statement(
         "spellproof receipt 1", validator, release, job.id, hashlib.sha256(work).digest()

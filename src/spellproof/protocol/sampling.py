@@ -26,6 +26,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] = 1.0
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
     stop_token_ids: tuple[TokenId, ...] = ()
+    grammar: str = ""  # in llguidance's Lark: see `grammar`
 
     @property
     def greedy(self) -> bool:
@@ -34,7 +35,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def counts_output(self) -> bool:
         """Whether a draw depends on where the prompt ended, which vLLM forgets on resuming."""
-        return bool(self.presence_penalty or self.frequency_penalty)
+        return bool(self.presence_penalty or self.frequency_penalty or self.grammar)
 
 
 def normalise(

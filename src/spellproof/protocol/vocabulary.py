@@ -25,17 +25,19 @@ class Vocabulary:
     spellings: list[bytes]  # by id, for the whole width of the logits; padding spells nothing
     control_ids: frozenset[int]  # they steer the model, and are no part of its text
     dummy_prefix: bool = False  # the tokenizer starts a text with a space that is no part of it
+    tokenizer_json: str = field(default="", repr=False, compare=False)  # which grammars need
 
     @classmethod
     def from_tokenizer(cls, tokenizer_json: str, size: int) -> Self:
         """Raises `SetupError` unless each token has bytes that do not depend on its neighbours."""
         try:
-            return cls._read(json.loads(tokenizer_json), size)
+            return cls._read(tokenizer_json, size)
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise _unmappable(f"it is not a valid tokenizer.json ({error!r})") from None
 
     @classmethod
-    def _read(cls, tokenizer: dict[str, Any], size: int) -> Self:
+    def _read(cls, tokenizer_json: str, size: int) -> Self:
+        tokenizer = json.loads(tokenizer_json)
         decoder = _Decoder.of(tokenizer)
         vocab = tokenizer["model"]["vocab"]
         if isinstance(vocab, list):  # Unigram
@@ -56,6 +58,7 @@ class Vocabulary:
             [spell(token_id) for token_id in range(size)],
             frozenset(i for i, token in added.items() if token["special"] and i < size),
             decoder.dummy_prefix,
+            tokenizer_json,
         )
 
 

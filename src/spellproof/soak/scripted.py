@@ -7,8 +7,12 @@ from array import array
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from functools import cache
 
+import numpy as np
+from numpy.typing import NDArray
+
 from spellproof.miner.engine import OnChange
 from spellproof.protocol import evidence
+from spellproof.protocol.grammar import Grammars, barred
 from spellproof.protocol.job import Job, Token
 from spellproof.protocol.messages import Grant
 from spellproof.protocol.release import Release
@@ -23,6 +27,7 @@ _LOGPROBS = [-0.5 - rank for rank in range(evidence.TOP)]
 class ScriptedEngine:
     """Writes `script` and then ends its turn. With no script it fills the job's room with tokens
     hashed from the prompt, the seed and the position, so a resumed job continues identically.
+    Those tokens follow the job's grammar, and a script does not.
 
     All streams step together, `pace` times a second, or as fast as they can if it is 0.
     """
@@ -41,6 +46,7 @@ class ScriptedEngine:
         self.running = 0  # jobs that have started and are not yet finished or cancelled
         self._release = release
         self._spellings = vocabulary.spellings
+        self._grammars = Grammars(vocabulary.tokenizer_json, release)
         self._script = script
         self._pace = pace
         silent = vocabulary.control_ids.union(release.end_of_turn_ids)
@@ -78,9 +84,17 @@ class ScriptedEngine:
             yield from self._release.end_of_turn_ids[:1]
             return
         question = zlib.crc32(array("q", [job.sampling.seed, *job.prompt_ids]))
+        grammar = job.sampling.grammar
+        cursor = self._grammars.cursor(grammar, job.resumed_ids, strict=False) if grammar else None
         for position in range(start, job.sampling.max_tokens):
             digest = hashlib.blake2s(array("q", [question, position]), digest_size=4).digest()
-            yield self._words[int.from_bytes(digest) % len(self._words)]
+            words = self._allowed(cursor.mask) if cursor else self._words
+            yield (token_id := int(words[int.from_bytes(digest) % len(words)]))
+            if cursor:
+                cursor.advance(token_id)
+
+    def _allowed(self, mask: bytes) -> NDArray[np.intp]:
+        return np.flatnonzero(~barred([mask], len(self._spellings)))
 
     def _make_token(self, token_id: int) -> Token:
         top_ids = [(token_id + rank) % len(self._spellings) for rank in range(evidence.TOP)]

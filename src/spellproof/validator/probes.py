@@ -6,6 +6,11 @@ from typing import Any
 from spellproof.protocol.faults import CallerError
 from spellproof.protocol.release import Release
 from spellproof.protocol.sampling import Sampling, normalise
+from spellproof.validator import agents
+from spellproof.validator.api.constraint import constraint_of
+from spellproof.validator.api.model import ServedModel
+from spellproof.validator.api.tools import offer_of
+from spellproof.validator.api.turn import thinking_after
 from spellproof.validator.conversations import Messages, conversation
 from spellproof.validator.text.prompt import Prompter
 
@@ -17,6 +22,12 @@ _LONG_PROMPT_SHARE = 0.04
 _LONG_PROMPT_TOKENS = (400, 4000)
 _REPLY_LIMITS = {8: 0.06, 64: 0.4, 128: 0.4, 256: 0.11, 512: 0.03}
 
+# The share of probes that offer tools, where the model takes them; of those, the share that force
+# a call; and of the others, the share that ask for JSON.
+_TOOL_SHARE = 0.2
+_FORCED_SHARE = 0.4
+_JSON_SHARE = 0.15
+
 # Roughly, for the English of a long prompt.
 _TOKENS_PER_WORD = 1.4
 
@@ -24,13 +35,27 @@ _TOKENS_PER_WORD = 1.4
 class ProbeMaker:
     """Outside tests `rng` must be secret, as `random.SystemRandom` is."""
 
-    def __init__(self, prompter: Prompter, release: Release, rng: random.Random) -> None:
+    def __init__(
+        self,
+        prompter: Prompter,
+        release: Release,
+        rng: random.Random,
+        model: ServedModel | None = None,
+    ) -> None:
+        """With a `model`, some probes have tools and grammars."""
+        self._model = model
         self._prompter = prompter
         self._release = release
         self._rng = rng
 
     def make(
-        self, *, short: bool, context_length: int, seeded: bool, prompt_tokens: int | None = None
+        self,
+        *,
+        short: bool,
+        context_length: int,
+        seeded: bool,
+        constrains: bool = False,
+        prompt_tokens: int | None = None,
     ) -> tuple[list[int], Sampling]:
         """A fresh prompt and its settings, which together fit in `context_length`.
 
@@ -49,14 +74,42 @@ class ProbeMaker:
         max_tokens = min(max_tokens, context_length // 2)
         room = context_length - max_tokens
         words = int(min(prompt_tokens or 0, room * 0.9) / _TOKENS_PER_WORD)
-        prompt_ids = self._render(conversation(rng, brief=short, words=words))[-room:]
-        sampling = Sampling(max_tokens=max_tokens, **self._settings(prompt_ids, seeded=seeded))
+        messages = conversation(rng, brief=short, words=words)
+        prompt_ids, grammar = self._as_agent(messages, constrains) or (self._render(messages), "")
+        prompt_ids = prompt_ids[-room:]
+        settings = self._settings(prompt_ids, seeded=seeded)
+        sampling = Sampling(max_tokens=max_tokens, grammar=grammar, **settings)
         return prompt_ids, normalise(
             sampling,
             choice=0,
             vocab_size=self._release.vocab_size,
             fresh_seed=lambda: rng.getrandbits(63),
         )
+
+    def _as_agent(self, messages: Messages, constrains: bool) -> tuple[list[int], str] | None:
+        """Now and then, a prompt and a grammar made by the same code as an agent's."""
+        if (model := self._model) is None:
+            return None
+        rng, fields = self._rng, dict[str, Any]()
+        if self._prompter.dialect.calls and rng.random() < _TOOL_SHARE:
+            fields["tools"] = agents.tools(rng)
+            if constrains and rng.random() < _FORCED_SHARE:
+                fields["tool_choice"] = agents.forced_choice(rng, fields["tools"])
+        elif constrains and rng.random() < _JSON_SHARE:
+            fields["response_format"] = agents.response_format(rng)
+        else:
+            return None
+        try:
+            offer = offer_of(fields, self._prompter.dialect)
+            ids = (
+                self._prompter.chat(messages, {"tools": offer.shown})
+                if offer.shown
+                else self._render(messages)
+            )
+            constraint = constraint_of(fields, offer, thinking_after(ids, model), model)
+        except CallerError:  # nor could a caller have asked for it
+            return None
+        return ids, constraint.grammar if constraint else ""
 
     def _render(self, messages: Messages) -> list[int]:
         text = "\n\n".join(message["content"] for message in messages)

@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from spellproof.protocol.faults import ValidatorFault
 from spellproof.protocol.job import Token
 from spellproof.protocol.sampling import Sampling
 from spellproof.protocol.transcript import Finish
@@ -42,6 +43,10 @@ class Reply(Protocol):
     def stop(self, choice: int, tokens: int) -> None:
         """A stop string ended `choice` at its `tokens`-th token: cancel the miner, and bill that
         many. Call it before asking for the next delivery."""
+
+    def dispute(self, choice: int, tokens: int, fault: ValidatorFault) -> None:
+        """After so many tokens, `choice` has one that its grammar bars. The reply fails, and the
+        job that holds that token is audited, and neither billed nor paid."""
 
 
 class Service(Protocol):

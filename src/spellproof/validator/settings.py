@@ -13,6 +13,7 @@ from spellproof.host.settings import Place, Settings
 from spellproof.protocol.messages import MAX_RELEASES
 from spellproof.validator.policy.pay import Prices
 from spellproof.validator.policy.scrutiny import DEFAULT_AUDIT_RATE
+from spellproof.validator.text.overrides import Reasoning, ToolFormat
 
 # A credit a token, which keeps every sum far inside 64 bits.
 _HIGHEST_PRICE = 10**6
@@ -36,6 +37,13 @@ class ReleaseSettings(Settings):
     )
     chat_template: Place | None = Field(
         None, description="A Jinja file to use in place of the model's own template."
+    )
+    tool_format: ToolFormat = Field(
+        "auto",
+        description="How the model writes tool calls: auto, hermes, qwen3-coder, llama3 or none.",
+    )
+    reasoning: Reasoning = Field(
+        "auto", description="Whether to part reasoning from the answer: auto, on or off."
     )
     audit_workers: int = Field(
         1, ge=0, le=64, description="Audit processes to start. With none, no weights are fetched."

@@ -51,6 +51,7 @@ class FakeService:
         self.on_leaving = []
         self.orders = []
         self.stops = []
+        self.disputes = []
         self.delivered = 0
         self.entered = asyncio.Event()
         self.left = asyncio.Event()
@@ -93,6 +94,9 @@ class FakeService:
 
     def stop(self, choice, tokens):
         self.stops.append((choice, tokens))
+
+    def dispute(self, choice, tokens, fault):
+        self.disputes.append((choice, tokens))
 
 
 async def _perform(step):

@@ -52,7 +52,7 @@ async def test_every_sampling_setting_reaches_the_miner(api, path):
     asked = {"max_tokens": 9, "temperature": 0.9, "seed": 0, "top_k": 5, "top_p": 0.5, "min_p": 0.1}
     asked |= {"presence_penalty": -1, "frequency_penalty": 0.5, "repetition_penalty": 1.1}
     asked |= {"logit_bias": {7: -100}, "stop_token_ids": (8,)}
-    assert asked.keys() == set(Sampling.__struct_fields__)
+    assert asked.keys() == {*Sampling.__struct_fields__} - {"grammar"}
     order = await api.order(path, **asked, audit_first=True)
     assert order.choices[0].sampling == Sampling(**asked)
     assert (order.key, order.audit_first) == (KEY_ID, True)
@@ -146,7 +146,7 @@ async def test_tool_history_renders_with_no_none_or_null(api, vocabulary):
 @pytest.mark.parametrize(("sent", "given"), [('{"by": 3}', {"by": 3}), ("", {}), ('{"b', '{"b')])
 def test_templates_get_tool_arguments_as_an_object_where_they_are_one(sent, given):
     [message] = msgspec.convert(calling(sent, 1), list[ChatMessage])
-    assert message.for_template("")["tool_calls"][0]["function"]["arguments"] == given
+    assert message.for_template("", False)["tool_calls"][0]["function"]["arguments"] == given
 
 
 async def test_values_that_ask_for_nothing_are_accepted(api):
@@ -160,8 +160,10 @@ async def test_values_that_ask_for_nothing_are_accepted(api):
     ("path", "fields"),
     [
         (CHAT, {"tools": TOOLS}),
-        (CHAT, {"tool_choice": "required"}),
-        (CHAT, {"response_format": {"type": "json_object"}}),
+        (COMPLETIONS, {"tools": TOOLS}),
+        (CHAT, {"functions": [{"name": "roll"}]}),
+        (CHAT, {"grammar": 'start: "a"'}),
+        (CHAT, {"reasoning_effort": "high"}),
         (CHAT, {"ignore_eos": True}),
         (CHAT, {"echo": True}),
         (COMPLETIONS, {"suffix": "end"}),
@@ -287,7 +289,7 @@ async def test_others_are_served_while_a_long_prompt_is_tokenized(model):
     started, finished = threading.Event(), threading.Event()
 
     class SlowOnText:
-        chat = model.prompter.chat
+        chat, dialect, template = model.prompter.chat, model.prompter.dialect, None
 
         def text(self, _):
             started.set()

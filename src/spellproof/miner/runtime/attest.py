@@ -11,6 +11,8 @@ def attest(logits: Tensor, drawn: Tensor, spellings: list[bytes]) -> list[Token]
     logprobs = logits.log_softmax(-1)
     top_logprobs, top_ids = logprobs.topk(evidence.TOP)
     chosen = logprobs.gather(-1, drawn[:, None])[:, 0]
+    for column in (chosen, top_logprobs):
+        column.clamp_(min=evidence.BARRED)
     rows = evidence.pack(*(column.cpu().numpy() for column in (chosen, top_ids, top_logprobs)))
     width = evidence.ROW_BYTES
     return [

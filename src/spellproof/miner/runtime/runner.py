@@ -4,14 +4,16 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from spellproof.protocol.grammar import Cursor
 from spellproof.protocol.job import Job
 
 
 class Sequence:
     """A job in the engine."""
 
-    def __init__(self, job: Job, stop_ids: frozenset[int]) -> None:
+    def __init__(self, job: Job, stop_ids: frozenset[int], cursor: Cursor | None = None) -> None:
         self.job = job
+        self.cursor = cursor  # in the job's grammar
         self.ids = [*job.prompt_ids, *job.resumed_ids]
         self.cached = 0  # how many of the ids the runner has state for
         self.cancelled = False  # the one field that another thread sets
@@ -25,6 +27,8 @@ class Sequence:
     def append(self, token_id: int) -> bool:
         """Add a drawn token, and say whether it completes the job."""
         self.ids.append(token_id)
+        if self.cursor:
+            self.cursor.advance(token_id)
         return token_id in self._stop_ids or len(self.ids) >= self.job.span
 
 

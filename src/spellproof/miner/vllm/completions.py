@@ -40,6 +40,8 @@ _events = msgspec.json.Decoder(_Event)
 def request(job: Job, release: Release) -> dict[str, Any]:
     """Every sampling field is stated, since vLLM fills a missing one from the model's files."""
     fields = msgspec.structs.asdict(job.sampling)
+    if grammar := fields.pop("grammar"):
+        fields["structured_outputs"] = {"grammar": grammar}
     return fields | {
         "prompt": [*job.prompt_ids, *job.resumed_ids],
         "max_tokens": job.room,

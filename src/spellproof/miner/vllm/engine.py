@@ -29,7 +29,7 @@ class VllmEngine:
     ) -> None:
         self._slots = settings.slots  # of each server
         self._longest = settings.longest_job(release)
-        # vLLM takes resumed ids for part of the prompt, which the penalties do not count.
+        # vLLM takes resumed ids for part of the prompt, which penalties and grammars do not count.
         self.capacity = Grant(0, self._longest, resumes=False)
         self._backends = [
             Backend(Server(url, release, vocabulary.spellings), check, self._reckon)
@@ -74,6 +74,7 @@ class VllmEngine:
             if backend.fitness.passes
             and job.span <= backend.context_length
             and (backend.fitness.seeded or job.sampling.greedy)
+            and (backend.fitness.constrains or not job.sampling.grammar)
         ]
         if not able:
             return None
@@ -92,5 +93,6 @@ class VllmEngine:
                 self.capacity,
                 context_length=min(self._longest, *(backend.context_length for backend in up)),
                 seeded=all(backend.fitness.seeded for backend in up),
+                constrains=all(backend.fitness.constrains for backend in up),
             )
         self._on_change([f"{each.server.url}: {each.fitness.summary}" for each in self._backends])

@@ -123,6 +123,7 @@ CHEATS = {
     "suppressed-end": Cheat(
         "The turn never ends", lambda rig: rig.engine(steer=steering.never_end(rig))
     ),
+    "no-grammar": Cheat("Grammars are ignored", wrappers.without_grammar),
     "false-bytes": Cheat(
         "The right ids, with other bytes or none",
         lambda rig: wrappers.with_false_bytes(rig.engine()),

@@ -64,6 +64,17 @@ def with_setting(engine: Engine, name: str, change: Callable[[float], float]) ->
     return Wrapped(generate, engine)
 
 
+def without_grammar(rig: Rig) -> Engine:
+    engine = rig.engine()
+
+    def generate(job: Job) -> Tokens:
+        if job.sampling.grammar:
+            rig.on_false_token(job, 0)
+        return engine.generate(replace(job, sampling=replace(job.sampling, grammar="")))
+
+    return Wrapped(generate, engine)
+
+
 def on_some_jobs(rig: Rig, cheap: Engine, true: Engine, dare: Callable[[Job], bool]) -> Engine:
     def generate(job: Job) -> Tokens:
         if not dare(job):

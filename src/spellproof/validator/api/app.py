@@ -1,7 +1,7 @@
 """The routes."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,9 +13,11 @@ from spellproof.validator.api.errors import answer_errors
 from spellproof.validator.api.limits import MAX_BODY_BYTES
 from spellproof.validator.api.model import Catalogue, ServedModel
 from spellproof.validator.api.plan import Plan
-from spellproof.validator.api.reply import CHAT, COMPLETIONS, Endpoint, PlainWriter, StreamWriter
+from spellproof.validator.api.reply import CHAT, COMPLETIONS, Endpoint
+from spellproof.validator.api.turn_reply import writer_for
+from spellproof.validator.api.warden import Warden
 from spellproof.validator.api.wire import Patience, Wire
-from spellproof.validator.service import Order, Service
+from spellproof.validator.service import Delivery, Order, Service
 
 __all__ = ["Patience", "ServedModel", "make_app"]
 
@@ -46,12 +48,15 @@ class _Api:
         self._catalogue = catalogue
         self._patience = patience
         self._planners = ThreadPoolExecutor(_PLANNING_THREADS, "planner")
+        self._warden = Warden()
 
     async def complete(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
         key = await self._authenticate(request)
         plan = await self._plan(endpoint, await read_body(request))
-        options = plan.options
-        writer = (StreamWriter if options.stream else PlainWriter)(endpoint, plan)
+        options, constraint, grammars = plan.options, plan.constraint, plan.model.grammars
+        if constraint:
+            await self._warden.admit(constraint, grammars)
+        writer = writer_for(endpoint, plan)
         order = Order(
             id=writer.id,
             key=key,
@@ -64,7 +69,10 @@ class _Api:
         try:
             async with self._service.serve(order) as reply:
                 wire.keep_alive()
-                async for delivery in reply:
+                deliveries: AsyncIterable[Delivery] = reply
+                if constraint:
+                    deliveries = self._warden.follow(reply, constraint, grammars, writer.has_ended)
+                async for delivery in deliveries:
                     if data := writer.add(delivery, reply):
                         await wire.send(data)
             return await wire.end(writer.end())
@@ -93,6 +101,7 @@ class _Api:
 
     async def close(self, _: web.Application) -> None:
         self._planners.shutdown(wait=False, cancel_futures=True)
+        self._warden.close()
 
     async def _authenticate(self, request: web.Request) -> int:
         scheme, _, secret = request.headers.get("Authorization", "").partition(" ")

@@ -13,6 +13,7 @@ from spellproof.protocol.faults import CallerError
 from spellproof.validator.api.limits import (
     BODY_SECONDS,
     MAX_BODY_BYTES,
+    MAX_JSON_CONTAINERS,
     MAX_JSON_DEPTH,
     MAX_JSON_VALUES,
 )
@@ -106,13 +107,17 @@ def _check_shape(document: bytes) -> None:
     quotes = codes == ord('"')
     codes = codes[~(np.logical_xor.accumulate(quotes) | quotes)]
     closed = np.count_nonzero((codes == ord("]")) | (codes == ord("}")))
-    # Each value follows a comma or an opening bracket, and no more are closed than were opened.
-    if max(len(codes) - closed, closed) > MAX_JSON_VALUES:
-        raise CallerError(
-            f"The request holds more than {MAX_JSON_VALUES} JSON values.",
-            status=413,
-            code="request_too_large",
-        )
+    # Each value follows a comma or an opening bracket.
+    for count, most, kind in (
+        (len(codes) - closed, MAX_JSON_VALUES, "values"),
+        (closed, MAX_JSON_CONTAINERS, "arrays and objects"),
+    ):
+        if count > most:
+            raise CallerError(
+                f"The request holds more than {most} JSON {kind}.",
+                status=413,
+                code="request_too_large",
+            )
     if _DEPTH_CHANGE[codes].cumsum(dtype=np.int32).max(initial=0) > MAX_JSON_DEPTH:
         raise CallerError(
             f"The request nests JSON more than {MAX_JSON_DEPTH} levels deep.", code="invalid_json"

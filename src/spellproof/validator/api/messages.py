@@ -1,15 +1,18 @@
 """A chat's messages, from the forms that clients send to the one that templates expect."""
 
+import json
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from spellproof.protocol.faults import CallerError
 from spellproof.validator.api.body import Fields, invalid, missing, parse_object
-from spellproof.validator.api.limits import MAX_JSON_VALUES, MAX_TOOL_CALLS
+from spellproof.validator.api.limits import MAX_JSON_CONTAINERS, MAX_JSON_VALUES, MAX_TOOL_CALLS
 from spellproof.validator.text.template import Message
 
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
+# This count takes in the brackets within strings too, and arguments often hold source code.
+_MOST_BRACKETS = 2 * MAX_JSON_CONTAINERS
 
 
 class Part(Struct):
@@ -22,9 +25,16 @@ class Function(Struct):
     name: str
     arguments: str | Fields | None = None
 
-    def for_template(self) -> Fields:
-        """Templates expect arguments as an object. A model may have written ones that are not."""
+    def for_template(self, as_text: bool) -> Fields:
+        """Most templates expect an object, though a model may have written something else."""
         arguments = self.arguments or {}
+        if as_text:
+            text = (
+                arguments
+                if isinstance(arguments, str)
+                else json.dumps(arguments, ensure_ascii=False)
+            )
+            return {"name": self.name, "arguments": text}
         try:
             parsed = parse_object(arguments.encode()) if isinstance(arguments, str) else arguments
         except CallerError:
@@ -43,6 +53,7 @@ class ChatMessage(Struct):
     refusal: str | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     function_call: Function | None = None
     tool_call_id: str | None = None
@@ -51,16 +62,22 @@ class ChatMessage(Struct):
     def calls(self) -> list[ToolCall]:
         return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
 
-    def for_template(self, param: str) -> Message:
+    def for_template(self, param: str, arguments_as_text: bool) -> Message:
         """Absent fields stay absent, so that no template can print `None`."""
+        reasoning = self.reasoning_content or self.reasoning
         message: dict[str, Any] = {
             "role": _TEMPLATE_ROLES.get(self.role, self.role),
             "content": self._text(f"{param}.content"),
             "name": self.name,
-            "reasoning_content": self.reasoning_content,
+            "reasoning_content": reasoning,
+            "reasoning": reasoning,
             "tool_call_id": self.tool_call_id,
             "tool_calls": [
-                {"id": call.id or "", "type": "function", "function": call.function.for_template()}
+                {
+                    "id": call.id or "",
+                    "type": "function",
+                    "function": call.function.for_template(arguments_as_text),
+                }
                 for call in self.calls
             ]
             or None,
@@ -75,15 +92,20 @@ class ChatMessage(Struct):
         return self.content or self.refusal or ""
 
 
-def for_template(messages: list[ChatMessage]) -> list[Message]:
+def for_template(messages: list[ChatMessage], arguments_as_text: bool) -> list[Message]:
     arguments = [call.function.arguments for message in messages for call in message.calls]
     if len(arguments) > MAX_TOOL_CALLS:
         raise invalid("messages", f"they hold more than {MAX_TOOL_CALLS} tool calls")
     # Arguments are JSON within a string, where the body's own count of values does not look.
-    texts = (each for each in arguments if isinstance(each, str))
+    texts = [each for each in arguments if isinstance(each, str)]
     if sum(text.count(mark) for text in texts for mark in ",[{") > MAX_JSON_VALUES:
         raise invalid("messages", f"their tool calls hold more than {MAX_JSON_VALUES} JSON values")
-    return [message.for_template(f"messages[{i}]") for i, message in enumerate(messages)]
+    if sum(text.count(mark) for text in texts for mark in "[{") > _MOST_BRACKETS:
+        raise invalid("messages", f"their tool calls hold more than {_MOST_BRACKETS} brackets")
+    return [
+        message.for_template(f"messages[{i}]", arguments_as_text)
+        for i, message in enumerate(messages)
+    ]
 
 
 def _text_of(part: Part | str, param: str) -> str:

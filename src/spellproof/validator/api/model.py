@@ -1,5 +1,6 @@
 """Models, as callers see them. Several releases can share a name while new weights roll out."""
 
+import contextlib
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from spellproof.protocol.faults import CallerError
+from spellproof.protocol.grammar import Grammars
 from spellproof.protocol.release import Release
 from spellproof.protocol.vocabulary import Vocabulary
 from spellproof.validator.api.body import missing
@@ -24,6 +26,21 @@ class ServedModel:
     def silent_ids(self) -> frozenset[int]:
         return self.vocabulary.control_ids.union(self.release.end_of_turn_ids)
 
+    @cached_property
+    def unparsed_ids(self) -> frozenset[int]:
+        """Those of `silent_ids` that mark neither reasoning nor a call."""
+        calls = self.prompter.dialect.calls
+        markers = [
+            *self.release.grammar.reasoning_tags,
+            *([calls.opener, calls.closer] if calls else []),
+        ]
+        spelled = {marker.encode() for marker in markers}
+        return frozenset(i for i in self.silent_ids if self.vocabulary.spellings[i] not in spelled)
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.vocabulary.tokenizer_json, self.release)
+
 
 # From a request's `model`, which may be empty, to the release that serves it.
 Chooser = Callable[[str], ServedModel]
@@ -34,6 +51,8 @@ class Catalogue:
         self._by_name: dict[str, list[ServedModel]] = {}
         for model in models:
             self._by_name.setdefault(model.name, []).append(model)
+            with contextlib.suppress(ValueError):  # a caller who sends a schema is told of it
+                model.grammars.load()  # now, as it holds up every thread
         self._created = int(time.time())
 
     @property

@@ -13,16 +13,26 @@ from msgspec.structs import replace
 
 from spellproof.protocol.evidence import TOP
 from spellproof.protocol.faults import CallerError
+from spellproof.protocol.lark import Thinking
 from spellproof.protocol.sampling import Sampling, normalise
 from spellproof.validator.api import limits
 from spellproof.validator.api.body import Fields, convert, invalid, missing, parse_object
+from spellproof.validator.api.constraint import Constraint, constraint_of
 from spellproof.validator.api.messages import ChatMessage, for_template
 from spellproof.validator.api.model import Chooser, ServedModel
-from spellproof.validator.api.unsupported import refuse_unsupported, unsupported
+from spellproof.validator.api.tools import NO_OFFER, offer_of
+from spellproof.validator.api.turn import template_variables, thinking_after, turn_rules
+from spellproof.validator.api.unsupported import (
+    NOT_IN_CHAT,
+    NOT_IN_COMPLETIONS,
+    refuse_unsupported,
+    unsupported,
+)
 from spellproof.validator.service import Choice
 from spellproof.validator.text.assembler import TextRules
 from spellproof.validator.text.holdback import Markers
 from spellproof.validator.text.prompt import context_exceeded
+from spellproof.validator.text.turn import TurnRules
 
 _Positive = Annotated[int, Meta(ge=1)]
 _TopCount = Annotated[int, Meta(ge=0, le=TOP)]
@@ -77,22 +87,36 @@ class Plan:
     prompt_tokens: int
     rules: TextRules
     top_logprobs: int | None  # none if the caller wants no logprobs
+    constraint: Constraint | None
+    turn: TurnRules | None  # none if the reply is all answer
 
 
 def plan_chat(body: bytes, choose: Chooser) -> Plan:
-    fields = _fields(body, "messages", {"echo": (False,), "add_special_tokens": (False,)})
+    fields = _fields(body, "messages", NOT_IN_CHAT)
     request = convert(fields, _ChatRequest)
     model = choose(request.model)
     sampling = _settings(fields, request, model)
     if request.top_logprobs and not request.logprobs:
         raise invalid("top_logprobs", "it needs 'logprobs' to be true")
-    ids = _checked(model.prompter.chat(for_template(request.messages)), "messages", model)
-    top_logprobs = request.top_logprobs if request.logprobs else None
-    return _plan(request, sampling, [Prompt(ids, opens_text=True)], top_logprobs, model)
+    prompter = model.prompter
+    offer = offer_of(fields, prompter.dialect)
+    messages = for_template(request.messages, prompter.dialect.arguments_as_text)
+    variables = template_variables(fields, offer, prompter.template)
+    ids = _checked(prompter.chat(messages, variables), "messages", model)
+    thinking = thinking_after(ids, model)
+    return _plan(
+        request,
+        sampling,
+        [Prompt(ids, opens_text=True)],
+        request.top_logprobs if request.logprobs else None,
+        model,
+        constraint_of(fields, offer, thinking, model),
+        turn_rules(offer, thinking, model),
+    )
 
 
 def plan_completion(body: bytes, choose: Chooser) -> Plan:
-    fields = _fields(body, "prompt", {"top_logprobs": (0,), "add_special_tokens": (True,)})
+    fields = _fields(body, "prompt", NOT_IN_COMPLETIONS)
     request = convert(fields, _CompletionRequest)
     model = choose(request.model)
     sampling = _settings(fields, request, model)
@@ -109,7 +133,8 @@ def plan_completion(body: bytes, choose: Chooser) -> Plan:
     prompts = [_continuation(prompt, request.echo, model) for prompt in batch]
     if sum(len(prompt.echo) for prompt in prompts) * request.n > limits.MAX_ECHO_CHARS:
         raise invalid("echo", f"the choices would repeat over {limits.MAX_ECHO_CHARS} characters")
-    return _plan(request, sampling, prompts, top_logprobs, model)
+    constraint = constraint_of(fields, NO_OFFER, Thinking.NO, model)
+    return _plan(request, sampling, prompts, top_logprobs, model, constraint)
 
 
 def _fields(body: bytes, required: str, also_unsupported: dict[str, tuple[object, ...]]) -> Fields:
@@ -185,8 +210,14 @@ def _plan(
     prompts: list[Prompt],
     top_logprobs: int | None,
     model: ServedModel,
+    constraint: Constraint | None,
+    turn: TurnRules | None = None,
 ) -> Plan:
     release = model.release
+    if constraint:
+        sampling = replace(sampling, grammar=constraint.grammar)
+    if top_logprobs is not None and (options.audit_first or not options.stream):
+        sampling = _holdable(sampling, options, len(prompts) * options.n * (top_logprobs + 1))
     choices = []
     for prompt in prompts:
         room = release.context_length - len(prompt.ids)
@@ -197,7 +228,7 @@ def _plan(
             )
             choices.append(Choice(prompt.ids, settings))
     rules = TextRules(
-        model.silent_ids,
+        model.unparsed_ids if turn else model.silent_ids,
         Markers([options.stop] if isinstance(options.stop, str) else options.stop),
         frozenset(sampling.stop_token_ids),
         options.include_stop_str_in_output,
@@ -210,7 +241,21 @@ def _plan(
         sum(len(prompt.ids) for prompt in prompts),
         rules,
         top_logprobs,
+        constraint,
+        turn,
     )
+
+
+def _holdable(sampling: Sampling, options: Options, logprobs_a_step: int) -> Sampling:
+    """A caller who set no limit on tokens gets the highest one that we can hold a reply of."""
+    most = limits.MAX_HELD_LOGPROBS // logprobs_a_step
+    if sampling.max_tokens > most and (options.max_completion_tokens or options.max_tokens):
+        raise invalid(
+            "max_tokens",
+            f"a reply that is sent whole holds at most {limits.MAX_HELD_LOGPROBS} logprobs, "
+            f"which is {most} tokens a choice here. Ask for fewer, or stream without 'audit_first'",
+        )
+    return replace(sampling, max_tokens=min(sampling.max_tokens, most))
 
 
 def _fresh_seed() -> int:

@@ -91,9 +91,12 @@ class ReplyWriter(ABC):
             self._logprobs[choice].add(tokens[: assembler.tokens - before])
         if assembler.finish:
             self._unfinished -= 1
-            if isinstance(assembler.stop_reason, str):
+            if assembler.cut_short:
                 reply.stop(choice, assembler.tokens)
         return self._write(choice, text).encode()
+
+    def has_ended(self, choice: int) -> bool:
+        return self._assemblers[choice].finish is not None
 
     def end(self) -> bytes:
         """The rest of the reply, to be sent once its usage is on record."""
@@ -112,7 +115,9 @@ class ReplyWriter(ABC):
         ending = "null"
         if finished:
             assembler = self._assemblers[choice]
-            ending = f'"{assembler.finish}","stop_reason":{json.dumps(assembler.stop_reason)}'
+            ending = (
+                f'"{assembler.finish_reason}","stop_reason":{json.dumps(assembler.stop_reason)}'
+            )
         return f'{{"index":{choice},{text},"logprobs":{scores},"finish_reason":{ending}}}'
 
     def _usage(self) -> str:
@@ -120,8 +125,11 @@ class ReplyWriter(ABC):
         completion = sum(assembler.tokens for assembler in self._assemblers)
         return (
             f',"usage":{{"prompt_tokens":{prompt},"completion_tokens":{completion},'
-            f'"total_tokens":{prompt + completion}}}'
+            f'"total_tokens":{prompt + completion}{self._usage_details()}}}'
         )
+
+    def _usage_details(self) -> str:
+        return ""
 
 
 class PlainWriter(ReplyWriter):
@@ -134,9 +142,12 @@ class PlainWriter(ReplyWriter):
         return ""
 
     def _end(self) -> str:
-        texts = (self._endpoint.plain_text % quote("".join(pieces)) for pieces in self._pieces)
+        texts = (self._message(i, "".join(pieces)) for i, pieces in enumerate(self._pieces))
         choices = (self._choice(*each, logprobs=True, finished=True) for each in enumerate(texts))
         return f"{self._envelope}{','.join(choices)}]{self._usage()}}}"
+
+    def _message(self, choice: int, text: str) -> str:
+        return self._endpoint.plain_text % quote(text)
 
 
 class StreamWriter(ReplyWriter):
@@ -172,10 +183,13 @@ class StreamWriter(ReplyWriter):
             templates = (self._event(choice, endpoint.next_text) for choice in range(len(prompts)))
             self._frames = [template.rsplit("%s", 1) for template in templates]
         return "".join(
-            self._event(choice, endpoint.first_text % quote(prompt.echo))
+            self._event(choice, self._first_text(prompt.echo))
             for choice, prompt in enumerate(prompts)
             if prompt.echo or endpoint is CHAT
         )
+
+    def _first_text(self, echo: str) -> str:
+        return self._endpoint.first_text % quote(echo)
 
     def _event(
         self, choice: int, text: str, *, logprobs: bool = False, finished: bool = False

@@ -7,12 +7,8 @@ from spellproof.validator.api.body import Fields
 
 # Each with the values that ask for nothing, which clients often send as their defaults.
 HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "reasoning_effort": ("none",),
     "verbosity": ("medium",),
     "modalities": (["text"],),
     "audio": (),
@@ -36,13 +32,25 @@ HARMLESS_VALUES: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "chat_template": (),
-    "chat_template_kwargs": ({},),
     "documents": ([],),
     "structured_outputs": (),
     "guided_json": (),
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
+    # llama.cpp's
+    "grammar": ("",),
+    "json_schema": (),
+}
+
+NOT_IN_CHAT: dict[str, tuple[object, ...]] = {"echo": (False,), "add_special_tokens": (False,)}
+NOT_IN_COMPLETIONS: dict[str, tuple[object, ...]] = {
+    "top_logprobs": (0,),
+    "add_special_tokens": (True,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "reasoning_effort": ("none",),
+    "chat_template_kwargs": ({},),
 }
 
 # Definitions that are never used once their switch is "none".

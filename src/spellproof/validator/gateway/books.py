@@ -38,7 +38,11 @@ class Books:
         for relay in reply.relays:
             prompt = order.prompt_tokens * len(relay.choice.prompt_ids) // all_prompts
             for stream in relay.clean:
-                billed = relay.tokens - len(stream.job.resumed_ids)
+                start = len(stream.job.resumed_ids)
+                if relay.disputed_at in range(start, start + len(stream.token_ids)):
+                    jobs.append(self.unpaid(stream, order.id, relay.index, Urgency.WATCHED))
+                    continue
+                billed = relay.tokens - start
                 output = max(0, min(billed, len(stream.token_ids)))
                 work = replace(stream.work(order.id, now), choice=relay.index)
                 work = self._paid(work, output and prompt * output // relay.tokens, output)

@@ -116,4 +116,7 @@ class Dispatcher:
         if ours and not (claim.job.sampling.greedy or any(link.grant.seeded for link in ours)):
             message = "the miners that are ready serve temperature 0 only"
             return ValidatorFault(message, code="miners_unavailable")
+        if ours and claim.job.sampling.grammar and not any(link.grant.constrains for link in ours):
+            message = "the miners that are ready cannot follow a schema or force a tool call"
+            return ValidatorFault(message, code="miners_unavailable")
         return ValidatorFault("no miner is ready for this request", code="miners_unavailable")

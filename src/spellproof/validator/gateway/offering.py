@@ -29,7 +29,13 @@ class Offering:
             settings.served_name or name,
             release,
             checkpoint.vocabulary(release),
-            Prompter.load(checkpoint, release, settings.chat_template),
+            Prompter.load(
+                checkpoint,
+                release,
+                settings.chat_template,
+                settings.tool_format,
+                settings.reasoning,
+            ),
         )
         return cls(settings, model)
 

@@ -44,7 +44,10 @@ class Prober:
     def _send(self, link: Link, offering: Offering, *, short: bool) -> None:
         room = min(link.grant.context_length, offering.release.context_length)
         prompt_ids, sampling = offering.probes.make(
-            short=short, context_length=room, seeded=link.grant.seeded
+            short=short,
+            context_length=room,
+            seeded=link.grant.seeded,
+            constrains=link.grant.constrains,
         )
         address = link.entry.address
         self._under_way[address] += 1

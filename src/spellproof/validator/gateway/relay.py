@@ -39,6 +39,7 @@ class Relay:
         self.finish: Finish | None = None
         self.started = False
         self.stopped = False
+        self.disputed_at: int | None = None  # the index of a token that the grammar bars
         self.clean: list[Stream] = []
         self._owner = owner
         self._dispatcher = dispatcher

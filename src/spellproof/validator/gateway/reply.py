@@ -75,6 +75,13 @@ class LiveReply:
         relay.tokens = tokens
         self._unfinished.discard(relay)
 
+    def dispute(self, choice: int, tokens: int, fault: ValidatorFault) -> None:
+        relay = self.relays[choice]
+        relay.stop()
+        relay.tokens = relay.disputed_at = tokens
+        self._unfinished.add(relay)
+        self.on_refused(fault)
+
     def halt(self) -> None:
         for relay in self.relays:
             relay.stop()

@@ -38,6 +38,7 @@ def can_serve(grant: Grant, job: Job) -> bool:
         and job.span <= grant.context_length
         and (grant.seeded or job.sampling.greedy)
         and (grant.resumes or not (job.resumed_ids and job.sampling.counts_output))
+        and (grant.constrains or not job.sampling.grammar)
     )
 
 

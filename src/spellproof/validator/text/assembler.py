@@ -38,6 +38,15 @@ class Assembler:
         self.finish: Finish | None = None
         self.stop_reason: str | int | None = None  # the caller's stop string or id, if one fired
 
+    @property
+    def finish_reason(self) -> str | None:
+        return self.finish
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether it ended before the model did, so that the miner must be stopped."""
+        return isinstance(self.stop_reason, str)
+
     def feed(self, tokens: Sequence[Token], finish: Finish | None = None) -> str:
         """The text that these tokens make certain. Once finished, it reads no more of them."""
         if self.finish:

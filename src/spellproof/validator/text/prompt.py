@@ -17,6 +17,8 @@ from tokenizers import Tokenizer
 from spellproof.host.checkpoint import Checkpoint
 from spellproof.protocol.faults import CallerError
 from spellproof.protocol.release import Release
+from spellproof.validator.text.dialect import Dialect
+from spellproof.validator.text.overrides import Reasoning, ToolFormat
 from spellproof.validator.text.template import ChatTemplate, Message
 
 # Prose takes about four bytes a token. Text beyond this many bytes per position of the context is
@@ -36,10 +38,15 @@ class Prompter:
     """Safe to call from several threads. Tokenizing releases the interpreter's lock."""
 
     def __init__(
-        self, tokenizer: dict[str, Any], template: ChatTemplate | None, context_length: int
+        self,
+        tokenizer: dict[str, Any],
+        template: ChatTemplate | None,
+        context_length: int,
+        dialect: Dialect | None = None,
     ) -> None:
         """`tokenizer` is the content of a tokenizer.json, and is consumed."""
-        self._template = template
+        self.template = template
+        self.dialect = dialect or Dialect()
         self._context_length = context_length
         controls = sorted(_control_spellings(tokenizer, template), key=len, reverse=True)
         secret = secrets.token_hex(12)
@@ -50,19 +57,28 @@ class Prompter:
         self._stand_ins = {char: chr(_FIRST_STAND_IN + i) for i, char in enumerate(openers)}
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, release: Release, template: Path | None = None) -> Self:
+    def load(
+        cls,
+        checkpoint: Checkpoint,
+        release: Release,
+        template: Path | None = None,
+        tool_format: ToolFormat = "auto",
+        reasoning: Reasoning = "auto",
+    ) -> Self:
         """`template` is a Jinja file to use in place of the model's own chat template."""
         tokenizer = checkpoint.json("tokenizer.json", required=True)
         tokenizer |= _llama_spacing(tokenizer, checkpoint.json("tokenizer_config.json"))
-        return cls(tokenizer, ChatTemplate.load(checkpoint, template), release.context_length)
+        chat, tags = ChatTemplate.load(checkpoint, template), release.grammar.reasoning_tags
+        dialect = Dialect.of(chat, tags, tool_format, reasoning) if chat else None
+        return cls(tokenizer, chat, release.context_length, dialect)
 
     @property
     def has_template(self) -> bool:
-        return self._template is not None
+        return self.template is not None
 
-    def chat(self, messages: list[Message]) -> list[int]:
+    def chat(self, messages: list[Message], variables: dict[str, Any] | None = None) -> list[int]:
         """Raises `CallerError` if the template refuses them, or they are far beyond the context."""
-        if self._template is None:
+        if self.template is None:
             raise CallerError(
                 "This model has no chat template. Use /v1/completions.",
                 code="unsupported_value",
@@ -70,11 +86,11 @@ class Prompter:
             )
         # With no character that opens a control token, a caller cannot spell one, not even in
         # parts that the template joins.
-        disarmed = self._disarm(messages)
-        text = self._template.render(disarmed)
-        if disarmed != messages:
+        disarmed = self._disarm([messages, variables])
+        text = self.template.render(*disarmed)
+        if disarmed != [messages, variables]:
             # Templates read their input, for `</think>` say, so the true text is used if harmless.
-            verbatim = self._template.render(messages)
+            verbatim = self.template.render(messages, variables)
             if self._control.findall(verbatim) == self._control.findall(text):
                 text = verbatim
         text = self._control.sub(lambda match: self._aliases[match[0]], text)

@@ -16,9 +16,16 @@ from spellproof.protocol.faults import CallerError, SetupError
 
 Message = dict[str, Any]
 
+# What the validator itself decides about a prompt, by the names that transformers gives it.
+_OURS = {
+    *("messages", "tools", "documents", "chat_template"),
+    *("add_generation_prompt", "continue_final_message"),
+}
+
 
 class ChatTemplate:
-    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, named_tokens: dict[str, str], tool_source: str = "") -> None:
+        """Some models have a second template, `tool_source`, for chats with tools."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -28,9 +35,11 @@ class ChatTemplate:
         environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **named_tokens}
         try:
             self._template = environment.from_string(source)
+            self._tool_template = environment.from_string(tool_source) if tool_source else None
         except TemplateSyntaxError as error:
             raise SetupError(f"the chat template, line {error.lineno}: {error.message}") from None
         self.source = source
+        self.reserved = frozenset({*_OURS, *environment.globals})  # no caller may set these
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, override: Path | None = None) -> Self | None:
@@ -44,22 +53,32 @@ class ChatTemplate:
             source = read_text(file)
         else:
             source = (checkpoint.json("chat_template.json") | config).get("chat_template")
+        tool_source = ""
         if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
+            named = {entry["name"]: entry["template"] for entry in source}
+            source, tool_source = named.get("default"), named.get("tool_use", "")
         named_tokens = {
             name: token["content"] if isinstance(token, dict) else token
             for name, token in config.items()
             if name.endswith("_token") and isinstance(token, dict | str)
         }
-        return None if source is None else cls(source, named_tokens)
+        return None if source is None else cls(source, named_tokens, tool_source)
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, messages: list[Message], variables: dict[str, Any] | None = None) -> str:
         """The conversation, up to where the assistant's next turn begins."""
+        variables = {"tools": None, "documents": None} | (variables or {})
+        template = (variables["tools"] and self._tool_template) or self._template
         try:
-            return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True
-            )
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            return template.render(variables, messages=messages, add_generation_prompt=True)
+        except (
+            TemplateError,
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            RecursionError,
+        ) as error:
             raise CallerError(
                 f"The model's chat template does not accept these messages: {error}",
                 code="invalid_value",

@@ -1,0 +1,33 @@
+"""Compiles the grammar on standard input, and prints why that failed if it did.
+
+It is a process of its own, since a thread cannot be stopped when a compile runs on, and a schema
+that overflows llguidance's stack takes the whole process down.
+"""
+
+import resource
+import sys
+import threading
+
+from llguidance import LLMatcher
+
+# A schema of a thousand properties takes a tenth of this.
+CPU_SECONDS = 1
+_MEMORY_BYTES = 2**30
+# Half of what any other thread has, so what compiles here compiles in every engine.
+_STACK_BYTES = 2**20
+
+
+def _compile() -> None:
+    grammar = sys.stdin.buffer.read().decode()
+    sys.stdout.buffer.write(LLMatcher.validate_grammar(grammar).encode())
+
+
+if __name__ == "__main__":
+    for kind, limit in (
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_CPU, CPU_SECONDS),
+        (resource.RLIMIT_DATA, _MEMORY_BYTES),
+    ):
+        resource.setrlimit(kind, (limit, limit))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_compile).start()
