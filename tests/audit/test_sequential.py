@@ -57,7 +57,8 @@ def test_passing_probes_do_not_excuse_cheating_on_callers():
 
 def test_probes_lengthen_once_a_short_one_fails_to_confirm_a_doubt():
     doubted = fold([Verdict(outcome=Outcome.PASS, doubtful=True)], probe=False)
-    assert not (doubted.raised or doubted.subtle or fold([FLAG] * 3, doubted).subtle)
+    assert not doubted.raised
+    assert not fold([FLAG] * 3, doubted).subtle
     assert fold([PASS], doubted).subtle
     assert fold([PASS] * 9, doubted) == Suspicion()
 

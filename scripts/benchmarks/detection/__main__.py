@@ -8,9 +8,16 @@ from typing import Annotated
 
 import typer
 
-from scripts.benchmarks.detection.cheats import AT_ONCE, TARGETS, Cheater, cheat_pool, cheater
+from scripts.benchmarks.detection.cheats import (
+    AT_ONCE,
+    TARGETS,
+    Cheater,
+    brief_cheater,
+    cheat_pool,
+    cheater,
+)
 from scripts.benchmarks.detection.detectors import Detector, detectors
-from scripts.benchmarks.detection.honest import BRIEFLY, HONEST, hostile_pools
+from scripts.benchmarks.detection.honest import HONEST, brief_pools, hostile_pools
 from scripts.benchmarks.detection.llamacpp import NAME as LLAMACPP
 from scripts.benchmarks.detection.llamacpp import llamacpp_cheater
 from scripts.benchmarks.detection.plot import plot
@@ -47,7 +54,7 @@ def main(
 ) -> None:
     """Runs real cheats and honest miners past the audit. Exits 1 if a target is missed."""
     lab = _lab(release, cache)
-    pools = {run.name: run.pool(lab) for run in (BRIEFLY if release else HONEST)}
+    pools = brief_pools(lab) if release else {run.name: run.pool(lab) for run in HONEST}
     honest = [scored for pool in pools.values() for scored in pool]
     ours_and_peers = detectors(honest)
     met = _report_honest("Honest run", pools | {"all": honest})
@@ -57,8 +64,10 @@ def main(
         and nearest_to_a_strike((scored.as_probe for scored in honest), probe=True) < 1
     )
 
-    names = [name for name in (BRIEF_CHEATS if release else TARGETS) if name != LLAMACPP]
-    cheaters = {name: cheater(lab, name) for name in names}
+    if release:
+        cheaters = {name: brief_cheater(lab, name) for name in BRIEF_CHEATS}
+    else:
+        cheaters = {name: cheater(lab, name) for name in TARGETS if name != LLAMACPP}
     if llamacpp_url:
         cheaters[LLAMACPP] = llamacpp_cheater(lab, llamacpp_url)
     cheaters = {name: cheaters[name] for name in TARGETS if name in cheaters}

@@ -13,6 +13,8 @@ from spellproof.soak.cheats import CHEATS
 # One pool of 60 responses per cheat: callers' chats, and the short probes that follow a flag.
 POOL_CHATS = 32
 POOL_PROBES = 28
+# So many of each in a brief run.
+BRIEF_POOL = 8
 
 chat: Kind = partial(Traffic.ordinary, most=128)
 
@@ -89,6 +91,10 @@ def cheater(lab: Lab, name: str) -> Cheater:
         always = cheater(lab, name.removesuffix("-banked"))
         return always.mixed(0.5, _honest(lab, EXACT_CHATS, EXACT_PROBES))
     return Cheater.of(cheat_pool(lab, name, [chat] * POOL_CHATS, POOL_PROBES))
+
+
+def brief_cheater(lab: Lab, name: str) -> Cheater:
+    return Cheater.of(cheat_pool(lab, name, [chat] * BRIEF_POOL, BRIEF_POOL), BRIEF_POOL)
 
 
 def cheat_pool(lab: Lab, name: str, chats: Sequence[Kind], probes: int = 0) -> list[Scored]:

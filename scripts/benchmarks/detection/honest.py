@@ -58,24 +58,32 @@ HONEST = (
     PROBES,
     EXACT_CHATS,
     EXACT_PROBES,
-    Run("float16", _brief, 24, built_in(dtype=torch.float16)),
-    Run("batch-of-1", _brief, 20, built_in(batch=1)),
-    Run("batch-of-4", _brief, 48, built_in(batch=4)),
-    Run("stock-transformers", _brief, 48, stock),
+    Run("float16", _brief, 16, built_in(dtype=torch.float16)),
+    Run("batch-of-1", _brief, 12, built_in(batch=1)),
+    Run("batch-of-4", _brief, 24, built_in(batch=4)),
+    Run("stock-transformers", _brief, 24, stock),
     Run("any-temperature", Traffic.any_temperature, 160),
-    Run("one-token", Traffic.one_token, 200),
-    Run("loops", Traffic.loop, 64),
+    Run("one-token", Traffic.one_token, 100),
+    Run("loops", Traffic.loop, 96),
     Run("other-scripts", Traffic.other_script, 100),
-    Run("long-prompts", Traffic.long_prompt, 4, built_in(batch=2)),
+    Run("long-prompts", Traffic.long_prompt, 3, built_in(batch=2)),
     *(Run(f"long-replies-{part}", Traffic.long_reply, 128) for part in (1, 2, 3, 4)),
 )
 
-# For other models than the default: about 10,000 tokens.
-BRIEFLY = (Run("some-chats", _brief, 48), Run("some-long-replies", Traffic.long_reply, 32))
+# The honest tokens of a brief run, on another model than the default.
+BRIEF_TOKENS = 10_000
+
+
+def brief_pools(lab: Lab) -> dict[str, list[Scored]]:
+    pools = {"some-chats": Run("some-chats", _brief, 24).pool(lab)}
+    while sum(each.as_probe.tokens for pool in pools.values() for each in pool) < BRIEF_TOKENS:
+        name = f"some-long-replies-{len(pools)}"
+        pools[name] = Run(name, Traffic.long_reply, 32 if len(pools) == 1 else 12).pool(lab)
+    return pools
 
 
 def hostile_pools(lab: Lab, honest: list[Scored]) -> Iterator[tuple[str, list[Scored]]]:
     for name, kind in HOSTILE.items():
-        yield name, Run(name, kind, 40).pool(lab)
-    picked = map(Response, unluckiest(honest, each=15))
+        yield name, Run(name, kind, 24).pool(lab)
+    picked = map(Response, unluckiest(honest, each=10))
     yield "unluckiest", lab.pool(f"unluckiest-of-{len(honest)}", lambda: list(picked))

@@ -20,6 +20,9 @@ DITHERED_PASSES = 4
 # These look only for chaos, which shows in nearly every pass.
 _PROMPT_PASSES = 2
 
+# A CPU reduces this many logits at a time, which stay in its cache.
+_CPU_LOGITS = 2**18
+
 # Reported logprobs are held within this, so that no square of one overflows. vLLM's least is -9999.
 _LOGPROB_BOUND = 1e4
 
@@ -116,7 +119,7 @@ class Examination:
     def _align(self, blocks: Iterator[Tensor]) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
         """Each block's rows and its tokens, then its logits with and without the prompt's rows."""
         row = 0
-        for logits in blocks:
+        for logits in (part for block in blocks for part in _in_parts(block)):
             end = row + len(logits)
             tokens = slice(max(row - self._lead_in, 0), max(end - self._lead_in, 0))
             yield slice(row, end), tokens, logits, logits[max(self._lead_in - row, 0) :]
@@ -196,6 +199,10 @@ class Examination:
             "margin": margin,
             "own_margin": own_margin,
         }
+
+
+def _in_parts(logits: Tensor) -> tuple[Tensor, ...]:
+    return logits.split(max(1, _CPU_LOGITS // logits.shape[1])) if logits.is_cpu else (logits,)
 
 
 def _around(logits: Tensor) -> Bounds:

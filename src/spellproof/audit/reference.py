@@ -6,9 +6,9 @@ Each pass takes `ids` and yields the logits after the last `rows` of them, in bl
 
 import contextlib
 import inspect
-import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from secrets import randbits
 from typing import Any, Self
 
 import torch
@@ -19,8 +19,8 @@ from spellproof.audit.precision import Cast, Precisions
 from spellproof.host.weights import best_device, load_model
 from spellproof.protocol.release import Precision, Release
 
-# The most logits in one block: 16 MiB, which is 85 positions of a 49,152-token vocabulary.
-BLOCK_LOGITS = 2**22
+# The most logits that are held at once: 64 MiB, or 341 positions of a 49,152-token vocabulary.
+BLOCK_LOGITS = 2**24
 
 # The control reads this many ids at a time, which bounds its attention matrix, and then takes the
 # reply in this many steps.
@@ -131,6 +131,6 @@ def _dither(_module: nn.Module, _inputs: Any, embedded: Tensor) -> Tensor:
     """Moves about a quarter of the features by one unit in the last place, after which every
     rounding falls differently. Equal tokens move alike, because an engine's errors on a repeated
     token are alike too, and add up."""
-    secret = torch.Generator().manual_seed(secrets.randbits(63))
+    secret = torch.Generator().manual_seed(randbits(63))
     nudge = torch.rand(embedded.shape[-1], generator=secret).to(embedded.device) - 0.5
     return (embedded.float() * (1 + nudge * torch.finfo(embedded.dtype).eps)).to(embedded.dtype)
