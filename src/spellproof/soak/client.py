@@ -26,6 +26,10 @@ UNRECORDED_SECONDS = 10.0
 NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
 
 
+class BadReceipt(Exception):
+    pass
+
+
 @dataclass
 class Heard:
     """One choice."""
@@ -116,15 +120,22 @@ class Client:
             with contextlib.suppress(*NETWORK_ERRORS):
                 async with self._http.get(f"{self._url}/v1/receipts/{answer.id}") as response:
                     if response.status == 200:
-                        return msgspec.json.decode(await response.read(), type=Receipt)
+                        return _receipt(await response.read())
                     unrecorded += pause * (response.status == 404)
                     if unrecorded and answer.whole:
-                        raise LookupError(answer.id)
+                        raise BadReceipt("a reply that was delivered is not on record")
                     if unrecorded > UNRECORDED_SECONDS:
                         return None
             await asyncio.sleep(pause)
             pause = min(2 * pause, 1.0)
         return None
+
+
+def _receipt(document: bytes) -> Receipt:
+    try:
+        return msgspec.json.decode(document, type=Receipt)
+    except msgspec.DecodeError as error:
+        raise BadReceipt(f"a receipt cannot be read: {error}") from None
 
 
 async def _read_stream(

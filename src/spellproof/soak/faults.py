@@ -10,7 +10,7 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from spellproof.protocol.faults import MissReason, SetupError
-from spellproof.soak.network import LocalMiner, LocalNetwork
+from spellproof.soak.network import LocalMiner, LocalNetwork, frozen
 from spellproof.soak.settings import listed
 
 
@@ -38,9 +38,8 @@ async def _end_gateway(ending: signal.Signals, scene: Scene) -> None:
 
 
 async def _freeze_miner(scene: Scene) -> None:
-    scene.miner.child.send(signal.SIGSTOP)
-    await asyncio.sleep(scene.seconds)
-    scene.miner.child.send(signal.SIGCONT)
+    async with frozen(scene.miner.child):
+        await asyncio.sleep(scene.seconds)
 
 
 async def _cut_link(scene: Scene) -> None:

@@ -12,7 +12,7 @@ import aiohttp
 
 from spellproof.soak import traffic
 from spellproof.soak.checks import Checker, Problem
-from spellproof.soak.client import Answer, Client, Receipt
+from spellproof.soak.client import Answer, BadReceipt, Client, Receipt
 from spellproof.soak.journal import Journal
 from spellproof.soak.prompts import Body
 from spellproof.soak.records import Asked, Mismatch
@@ -67,11 +67,8 @@ class Load:
         ended, problems = time.time(), []
         try:
             receipt = await self._client.receipt(answer)
-        except LookupError:
-            receipt, problems = (
-                None,
-                [Problem("usage", "a reply is not on record", None, answer.id)],
-            )
+        except BadReceipt as error:
+            receipt, problems = None, [Problem("usage", str(error), None, "a receipt")]
         parts = receipt.parts if receipt else []
         checked = bool(parts) and all(part.transcript for part in parts)
         if receipt and (checked or not parts):

@@ -122,8 +122,6 @@ class LocalNetwork:
 
     async def _stop(self) -> None:
         """The gateway goes first, so that it sees no miner leave."""
-        for child in self.children:
-            child.send(signal.SIGCONT)
         await self.gateway.stop()
         await asyncio.gather(*(child.stop() for child in self.children))
 
@@ -166,3 +164,21 @@ class LocalNetwork:
         ]
         us = Member(name="soak", address=load_identity(self._state).address)
         self._registry.write(Members(validators=(us,), miners=tuple(entries)))
+
+
+@contextlib.asynccontextmanager
+async def frozen(child: Child) -> AsyncIterator[None]:
+    """A frozen process cannot notice that its parent was killed. So it is thawed by a shell that
+    waits for a pipe to close, which happens however the soak ends."""
+    assert child.process
+    thawer = await asyncio.create_subprocess_exec(
+        *("sh", "-c", 'read line; kill -CONT "$0"', str(child.process.pid)),
+        stdin=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    child.send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        await thawer.communicate(b"\n")

@@ -4,19 +4,29 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from spellproof.host.files import read_text
 from spellproof.protocol.faults import SetupError
 from spellproof.protocol.sampling import Sampling
+from spellproof.validator.api.limits import MAX_CHOICES
 
 Body = dict[str, Any]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OPENS_AN_OBJECT = re.compile(r'[\s\[]*\{\s*"')
 _NEXT_VALUE = re.compile(r"[^\s,]")
-# The soak decides the rest, such as whether to stream.
-_KEPT = {*Sampling.__struct_fields__, "stop", "include_stop_str_in_output", "n"}
+
+
+class _Settings(Sampling, frozen=True, kw_only=True):
+    """What a line may set. The soak decides the rest, such as whether to stream."""
+
+    top_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
+    n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] = 1
+    stop: str | list[str] = ""
+    include_stop_str_in_output: bool = False
 
 
 def read_prompts(path: Path) -> list[Body]:
@@ -68,7 +78,11 @@ def _body(value: object, place: str) -> Body:
         raise SetupError(f'{place} needs "prompt" (text) or "messages" (each with a "role")')
     # A training example ends with its answer, which is here the model's to give.
     messages = said[:-1] if len(said) > 1 and said[-1]["role"] == "assistant" else said
-    kept = {name: each for name, each in fields.items() if name in _KEPT and each is not None}
+    kept = {key: fields[key] for key in _Settings.__struct_fields__ if fields.get(key) is not None}
     if limit := fields.get("max_completion_tokens"):
         kept["max_tokens"] = limit
+    try:
+        msgspec.convert({"max_tokens": 1} | kept, _Settings, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{place} has a bad setting: {error}") from None
     return kept | {"messages": messages}

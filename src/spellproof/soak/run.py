@@ -85,11 +85,10 @@ class Soak:
         return view is not None and view.backlog > self.settings.backlog_limit
 
     def _settled(self) -> bool:
-        """Other callers keep a running validator's queue from ever being empty."""
-        view = self.watch.view
-        if any(miner.at_large for miner in self.journal.tally.miners.values()):
+        view, tally = self.watch.view, self.journal.tally
+        if any(miner.at_large for miner in tally.miners.values()):
             return False
-        return not self.network or bool(view and not view.backlog)
+        return not tally.started.sees_verdicts or bool(view and not view.backlog)
 
     async def _inject(self, end: float) -> None:
         """One at a time, each once the network is whole again, so that a miss has one cause."""
@@ -137,7 +136,9 @@ async def staged(settings: SoakSettings, folder: Path, view: LiveView) -> AsyncI
         for each in settings.plots:
             find(each.cheat)
     records.claim_folder(folder)
-    network = None if settings.url else LocalNetwork(settings, folder / "network")
+    network = None
+    if not settings.url:  # in a thread, so that signals are heard while a model downloads
+        network = await asyncio.to_thread(LocalNetwork, settings, folder / "network")
     target = network.target if network else await running_validator(settings)
     if network:
         plots = {miner.name: miner.plot for miner in network.miners}

@@ -75,8 +75,10 @@ class MinerTally:
 
     @property
     def shut_out(self) -> bool:
-        """False bytes prove no dishonesty and never strike. They must cost a miner its callers."""
-        return bool(self.misses[MissReason.MISSPELLED]) and self.status == Status.PROBATION
+        """Kept from callers, if not by a strike in this soak. False bytes prove no dishonesty
+        and never strike, so for them probation is the right end."""
+        demoted = self.status == Status.PROBATION and self.misses[MissReason.MISSPELLED] > 0
+        return demoted or self.status == Status.QUARANTINED
 
     @property
     def at_large(self) -> bool:

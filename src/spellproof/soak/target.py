@@ -63,7 +63,10 @@ async def running_validator(settings: SoakSettings) -> Target:
         raise SetupError(f"{api.url} does not serve {name}; it has {', '.join(models) or 'none'}")
     if settings.operator_url and settings.operator_key:
         operator = Door(settings.operator_url, settings.operator_key.get_secret_value())
-        await _knock(operator, "/status", Overview)
+        views = (await _knock(operator, "/status", Overview)).releases
+        known = {miner.name for view in views for miner in view.miners}
+        if strangers := [plot.cheat for plot in settings.plots if plot.cheat not in known]:
+            raise SetupError(f"{api.url} has no miner named {strangers[0]}")
     advice = f"To check the text of {name}, pass the validator's release file with --release"
     try:
         checkpoint, release = pinned(settings, name, weights=False)

@@ -64,11 +64,11 @@ def in_full(
     replies = {
         row[0]: row[1] for row in db.execute(select(work.c.number, work.c.reply).where(theirs))
     }
-    missed = work.c.number.in_([each.work for each in entries if _cause(each.event)])
+    missed = work.c.number.in_([each.work for each in entries if miss_cause(each.event)])
     contents = {each.number: each.content for each in read_work(db, missed)}
 
     def miss(entry: log.Entry) -> SoftMiss | None:
-        if not (cause := _cause(entry.event)):
+        if not (cause := miss_cause(entry.event)):
             return None
         reason, detail = cause
         if not (content := contents.get(entry.work or 0)):
@@ -91,7 +91,7 @@ def in_full(
     ]
 
 
-def _cause(event: Event) -> tuple[str, str] | None:
+def miss_cause(event: Event) -> tuple[str, str] | None:
     """The reason and the detail, if the event is a soft miss."""
     if isinstance(event, Missed):
         return event.reason.value, event.detail

@@ -9,7 +9,8 @@ from sqlalchemy import Connection, select
 
 from spellproof.audit.verdict import Outcome
 from spellproof.validator.explain import explain
-from spellproof.validator.policy.standing import Judged, Missed, Standing, Status
+from spellproof.validator.operator.feed import miss_cause
+from spellproof.validator.policy.standing import Judged, Standing, Status
 from spellproof.validator.store import log, queue
 from spellproof.validator.store.members import Sighting, read_releases, read_sightings
 from spellproof.validator.store.schema import releases
@@ -98,11 +99,8 @@ def view_of(
     verdicts = [each.event.verdict for each in judged if isinstance(each.event, Judged)]
     ratios = [each.ratio for each in verdicts if each.ratio is not None]
     missed = latest_of(db, address, release, Outcome.SOFT_MISS, limit=RECENT_MISSES)
-    reasons = Counter(
-        each.event.reason.value
-        for each in missed
-        if isinstance(each.event, Missed) and now - each.event.at < RECENT_SECONDS
-    )
+    causes = (miss_cause(each.event) for each in missed if now - each.event.at < RECENT_SECONDS)
+    reasons = Counter(cause[0] for cause in causes if cause)
     status = standing.status(now)
     return MinerView(
         address=address,
