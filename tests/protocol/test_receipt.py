@@ -48,6 +48,7 @@ OTHER_SETTINGS = {
     "repetition_penalty": 2.0,
     "logit_bias": {1: 1.0},
     "stop_token_ids": (3,),
+    "grammar": 'start: "a"',
 }
 
 

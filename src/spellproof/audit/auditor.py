@@ -13,9 +13,12 @@ from spellproof.audit.checks import Assessment
 from spellproof.audit.examination import Examination
 from spellproof.audit.form import contradictions, job_of, malformation, prompt_key
 from spellproof.audit.limits import FLAGRANT, HOSTILE, SCREEN, TRUSTED, Limits
+from spellproof.audit.masking import replay_grammar
 from spellproof.audit.readings import Readings
 from spellproof.audit.reference import Reference
 from spellproof.audit.verdict import Outcome, Verdict
+from spellproof.host.files import read_text
+from spellproof.protocol.grammar import Grammars
 from spellproof.protocol.release import Release
 from spellproof.protocol.transcript import Transcript
 
@@ -41,27 +44,42 @@ class Subject(Protocol):
 
 
 class Auditor:
-    def __init__(self, reference: Reference, calibration: Calibration) -> None:
+    def __init__(
+        self, reference: Reference, calibration: Calibration, tokenizer_json: str = ""
+    ) -> None:
         calibration.require(reference.release)
         self.reference = reference
         self.calibration = calibration
+        self._grammars = Grammars(tokenizer_json, reference.release)
         self._lock = threading.RLock()
 
     @classmethod
     def load(cls, folder: Path, release: Release, calibration: Calibration) -> Self:
         calibration.require(release)
-        return cls(Reference.load(folder, release, calibration.floor_dtype), calibration)
+        reference = Reference.load(folder, release, calibration.floor_dtype)
+        return cls(reference, calibration, read_text(folder / "tokenizer.json"))
 
     def audit(self, transcript: Transcript, *, probe: bool) -> Verdict:
         """`probe` says that the prompt is trusted: no caller chose it."""
         release = self.reference.release
         if fault := malformation(transcript, release):
             return Verdict(outcome=Outcome.SOFT_MISS, note=f"malformed transcript: {fault}")
+        masks: list[bytes] = []
+        if transcript.sampling.grammar:
+            try:
+                transcript, masks, finding = replay_grammar(transcript, self._grammars)
+            except ValueError as error:
+                return Verdict(outcome=Outcome.VOID, note=f"no grammar can be replayed: {error}")
+            if finding:
+                key = prompt_key(transcript)
+                return Verdict(
+                    outcome=Outcome.SUSPECT, findings=(finding,), flagrant=True, prompt_key=key
+                )
         if not transcript.token_ids:
             return Verdict(outcome=Outcome.PASS, prompt_key=prompt_key(transcript))
         with self._lock:
             try:
-                examination = Examination(self.reference, transcript)
+                examination = Examination(self.reference, transcript, masks)
                 verdict = judge(transcript, examination, release, self.calibration, probe=probe)
             except (RuntimeError, MemoryError) as error:
                 log.exception("the reference failed")

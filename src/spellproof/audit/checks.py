@@ -39,15 +39,15 @@ class Assessment:
             readings, calibration.typical_sway, pooled=limits.pooled, controlled=limits.controlled
         )
         self._scale = calibration.loudness * self._noise.aftershock
-        self.tokens = int(self._noise.steady.sum())
+        self.tokens = int(self._noise.measured.sum())
         self.ratio: float | None = None
-        self.findings: tuple[Finding, ...] = ()
+        drift = None
         if self.tokens:
             shape = self._noise.ratios(self._claims.distance, "shape")
             self.ratio = math.exp(shape.summary()[0])
             drift = next(filter(None, map(self._drift, MEASURES)), None)
-            found = (drift, *self._false_logprobs(), *self._false_draws(), self._flips())
-            self.findings = tuple(filter(None, found))
+        found = (drift, *self._false_logprobs(), *self._false_draws(), self._flips())
+        self.findings: tuple[Finding, ...] = tuple(filter(None, found))
 
     def _drift(self, measure: Measure) -> Finding | None:
         """The whole reply, or a stretch of it, lies too many noise floors from the reference."""

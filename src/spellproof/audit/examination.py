@@ -1,7 +1,7 @@
 """Takes the readings of one transcript. Each block of logits is reduced, and then let go."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from msgspec.structs import replace
@@ -11,7 +11,8 @@ from spellproof.audit.readings import NEIGHBOURS, Claims, Distance, Floats, Floo
 from spellproof.audit.reference import Reference
 from spellproof.audit.replay import Bounds, Draw
 from spellproof.protocol.draw import cutoff, gumbel, score
-from spellproof.protocol.evidence import TOP
+from spellproof.protocol.evidence import BARRED, TOP
+from spellproof.protocol.grammar import barred
 from spellproof.protocol.sampling import LOWEST_TEMPERATURE, UNSEEDED
 from spellproof.protocol.transcript import Transcript
 
@@ -26,6 +27,10 @@ _CPU_LOGITS = 2**18
 # Reported logprobs are held within this, so that no square of one overflows. vLLM's least is -9999.
 _LOGPROB_BOUND = 1e4
 
+# The logit of a token that a grammar bars. No penalty brings it near another, and unlike minus
+# infinity it can be subtracted from itself.
+_BARRED_LOGIT = -1e30
+
 # In a replay on the miner's own logprobs, the tokens that it did not list may be off by this many
 # logits, and by this many times its worst listed error. The replay on the reference binds them.
 _UNLISTED_ERROR = 1.0
@@ -35,7 +40,11 @@ _UNLISTED_FACTOR = 3.0
 class Examination:
     """Making one runs the exact pass and one rounded pass. The transcript is well formed."""
 
-    def __init__(self, reference: Reference, transcript: Transcript) -> None:
+    def __init__(
+        self, reference: Reference, transcript: Transcript, masks: Sequence[bytes] = ()
+    ) -> None:
+        """Under a grammar, `masks` has one for each token, which allows that token."""
+        self._masks = masks
         self._reference = reference
         self._transcript = transcript
         self._sampling = sampling = transcript.sampling
@@ -58,6 +67,9 @@ class Examination:
         self._logprobs = exact["logprobs"]  # [tokens, TOP + 1], at the listed ids
         self._duel_ids = torch.stack([self._listed[:, -1], exact["winner"]], dim=1)
         self._duel_logits = exact["duel_logits"]
+        if masks:  # the allowed tokens may all be rare ones, whose rounding the sway does not show
+            self._duel_ids = torch.cat([self._duel_ids, exact["allowed_ids"]], dim=1)
+            self._duel_logits = torch.cat([self._duel_logits, exact["allowed_logits"]], dim=1)
         errors = (self._reported - self._logprobs).nan_to_num(0.0)
         claims = Claims(
             distance=_distance(errors),
@@ -73,6 +85,8 @@ class Examination:
         )
         penalty = sampling.repetition_penalty
         self.readings = Readings(claims, min(1.0, max(penalty, 1 / penalty) - 1))
+        if masks:
+            self.readings.narrow = (exact["allowed_logits"][:, -1] == _BARRED_LOGIT).cpu().numpy()
         self.readings.floors.append(self.floor(reference.rounded(self.ids, self.rows)))
 
     def pool(self) -> None:
@@ -91,7 +105,8 @@ class Examination:
         top, listed, duel = [], [], []
         for rows, tokens, logits, reply in self._align(blocks):
             top.append(logits.gather(1, self._top_ids[rows]))
-            listed.append(reply.gather(1, self._listed[tokens]) - reply.logsumexp(1, keepdim=True))
+            logprobs = reply.gather(1, self._listed[tokens]) - reply.logsumexp(1, keepdim=True)
+            listed.append(logprobs.clamp_(min=BARRED))
             duel.append(reply.gather(1, self._duel_ids[tokens]))
         at_top = torch.cat(top) - self._top_logits
         offset = at_top.mean(1, keepdim=True)[self._lead_in :]
@@ -117,12 +132,17 @@ class Examination:
         return float(torch.stack(worst).nan_to_num(math.inf).max())
 
     def _align(self, blocks: Iterator[Tensor]) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-        """Each block's rows and its tokens, then its logits with and without the prompt's rows."""
+        """Each block's rows and its tokens, then its logits with and without the prompt's rows.
+        Only the second are masked."""
         row = 0
         for logits in (part for block in blocks for part in _in_parts(block)):
             end = row + len(logits)
             tokens = slice(max(row - self._lead_in, 0), max(end - self._lead_in, 0))
-            yield slice(row, end), tokens, logits, logits[max(self._lead_in - row, 0) :]
+            reply = logits[max(self._lead_in - row, 0) :]
+            if masks := self._masks[tokens]:
+                bars = torch.from_numpy(barred(masks, reply.shape[1])).to(reply.device)
+                reply = reply.masked_fill(bars, _BARRED_LOGIT)
+            yield slice(row, end), tokens, logits, reply
             row = end
 
     def _exact_pass(self) -> dict[str, Tensor]:
@@ -134,12 +154,17 @@ class Examination:
                 listed = self._listed[tokens]
                 at_listed = reply.gather(1, listed)
                 values, ids = top.values[-len(reply) :], top.indices[-len(reply) :]
+                if self._masks:
+                    values, ids = reply.topk(TOP + 1)
+                    found |= {"allowed_logits": values[:, :TOP], "allowed_ids": ids[:, :TOP]}
                 is_listed = (ids[:, :, None] == listed[:, None, :TOP]).any(2)
                 best_omitted = values.masked_fill(is_listed, -math.inf).amax(1)
                 found["omitted"] = best_omitted - at_listed[:, :TOP].amin(1)
                 normaliser = reply.logsumexp(1, keepdim=True)
-                found["logprobs"] = at_listed - normaliser
-                found |= self._replay(tokens, reply, self._reported[tokens] + normaliser)
+                found["logprobs"] = (at_listed - normaliser).clamp_(min=BARRED)
+                reported = self._reported[tokens] + normaliser
+                reported.masked_fill_(at_listed == _BARRED_LOGIT, _BARRED_LOGIT)
+                found |= self._replay(tokens, reply, reported)
             for name, tensor in found.items():
                 parts.setdefault(name, []).append(tensor)
         return {name: torch.cat(tensors) for name, tensors in parts.items()}

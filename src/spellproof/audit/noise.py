@@ -28,6 +28,7 @@ _ENDLESS = 1e9
 class Noise:
     floor: Distance  # pooled over the passes
     steady: Mask  # the positions that give evidence
+    measured: Mask  # those of them whose ratio counts
     unit: Floats  # in logits: the worst that any pass did at or near the position
     usual: Floats  # in logits: the standard deviation of one honest logit
     offset: Floats  # in logits: the worst that the error common to all logits did to a draw
@@ -58,9 +59,11 @@ class Noise:
         # One token's error reaches about twice the root mean square over twenty.
         stray = _worst([each.stray for each in passes]) / 2
         offset = _worst([each.offset for each in passes])
+        steady = (sway < unstable) & np.isfinite(floor.level + stray)
         return cls(
             floor=floor,
-            steady=(sway < unstable) & np.isfinite(floor.level + stray),
+            steady=steady,
+            measured=steady if readings.narrow is None else steady & ~readings.narrow,
             unit=np.maximum(sway, stray),
             usual=np.maximum(_pooled([each.sway[-tokens:] for each in passes]), stray),
             offset=readings.offset_weight * np.maximum(offset, sway).clip(max=_ENDLESS),
@@ -70,7 +73,7 @@ class Noise:
 
     def ratios(self, distance: Distance, measure: Measure) -> Ratios:
         floor = getattr(self.floor, measure)
-        return Ratios.of(getattr(distance, measure), floor, self.chosen, self.steady)
+        return Ratios.of(getattr(distance, measure), floor, self.chosen, self.measured)
 
 
 def _worst(passes: list[Floats]) -> Floats:

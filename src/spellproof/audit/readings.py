@@ -57,3 +57,5 @@ class Readings:
     floors: list[Floor] = field(default_factory=list)
     control: Floor | None = None
     prompt_sway: float = 0.0  # the worst anywhere in the prompt; measured with the control
+    # Where a grammar allows too few tokens to fill the top list, and so to measure a ratio on.
+    narrow: Mask | None = None

@@ -4,7 +4,7 @@ The rule is vLLM's with its `guidance` back end. The mask is applied before anyt
 constrained token's evidence is the log-softmax of the masked logits.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -102,7 +102,7 @@ class Grammars:
         return first if tokenizer.is_special_token(first) and not others else None
 
 
-def barred(masks: list[bytes], vocab_size: int) -> NDArray[np.bool_]:
+def barred(masks: Sequence[bytes], vocab_size: int) -> NDArray[np.bool_]:
     """[masks, vocab]"""
     bits = np.frombuffer(b"".join(masks), np.uint8).reshape(len(masks), -1)
     return np.unpackbits(~bits, axis=1, count=vocab_size, bitorder="little").view(np.bool_)

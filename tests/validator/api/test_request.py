@@ -19,6 +19,7 @@ from spellproof.protocol.sampling import UNSEEDED, Sampling
 from spellproof.validator.api import limits, plan
 from spellproof.validator.api.messages import ChatMessage
 from spellproof.validator.api.unsupported import HARMLESS_VALUES
+from spellproof.validator.text.dialect import Dialect
 from tests.validator.api.fake import CHAT, COMPLETIONS, HELLO, KEY_ID, running
 
 CONTEXT = 8192
@@ -146,7 +147,7 @@ async def test_tool_history_renders_with_no_none_or_null(api, vocabulary):
 @pytest.mark.parametrize(("sent", "given"), [('{"by": 3}', {"by": 3}), ("", {}), ('{"b', '{"b')])
 def test_templates_get_tool_arguments_as_an_object_where_they_are_one(sent, given):
     [message] = msgspec.convert(calling(sent, 1), list[ChatMessage])
-    assert message.for_template("", False)["tool_calls"][0]["function"]["arguments"] == given
+    assert message.for_template("", Dialect())["tool_calls"][0]["function"]["arguments"] == given
 
 
 async def test_values_that_ask_for_nothing_are_accepted(api):

@@ -8,6 +8,7 @@ from msgspec import Struct
 from spellproof.protocol.faults import CallerError
 from spellproof.validator.api.body import Fields, invalid, missing, parse_object
 from spellproof.validator.api.limits import MAX_JSON_CONTAINERS, MAX_JSON_VALUES, MAX_TOOL_CALLS
+from spellproof.validator.text.dialect import Dialect
 from spellproof.validator.text.template import Message
 
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
@@ -62,7 +63,7 @@ class ChatMessage(Struct):
     def calls(self) -> list[ToolCall]:
         return self.tool_calls or ([ToolCall(self.function_call)] if self.function_call else [])
 
-    def for_template(self, param: str, arguments_as_text: bool) -> Message:
+    def for_template(self, param: str, dialect: Dialect) -> Message:
         """Absent fields stay absent, so that no template can print `None`."""
         reasoning = self.reasoning_content or self.reasoning
         message: dict[str, Any] = {
@@ -76,12 +77,19 @@ class ChatMessage(Struct):
                 {
                     "id": call.id or "",
                     "type": "function",
-                    "function": call.function.for_template(arguments_as_text),
+                    "function": call.function.for_template(dialect.arguments_as_text),
                 }
                 for call in self.calls
             ]
             or None,
         }
+        if dialect.calls_as_content and message["tool_calls"]:
+            calls = (
+                json.dumps(each["function"], ensure_ascii=False)
+                for each in message.pop("tool_calls")
+            )
+            parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
+            message["content"] = "\n".join(filter(None, parts))
         return {key: value for key, value in message.items() if value is not None}
 
     def _text(self, param: str) -> str:
@@ -92,7 +100,7 @@ class ChatMessage(Struct):
         return self.content or self.refusal or ""
 
 
-def for_template(messages: list[ChatMessage], arguments_as_text: bool) -> list[Message]:
+def for_template(messages: list[ChatMessage], dialect: Dialect) -> list[Message]:
     arguments = [call.function.arguments for message in messages for call in message.calls]
     if len(arguments) > MAX_TOOL_CALLS:
         raise invalid("messages", f"they hold more than {MAX_TOOL_CALLS} tool calls")
@@ -102,10 +110,7 @@ def for_template(messages: list[ChatMessage], arguments_as_text: bool) -> list[M
         raise invalid("messages", f"their tool calls hold more than {MAX_JSON_VALUES} JSON values")
     if sum(text.count(mark) for text in texts for mark in "[{") > _MOST_BRACKETS:
         raise invalid("messages", f"their tool calls hold more than {_MOST_BRACKETS} brackets")
-    return [
-        message.for_template(f"messages[{i}]", arguments_as_text)
-        for i, message in enumerate(messages)
-    ]
+    return [message.for_template(f"messages[{i}]", dialect) for i, message in enumerate(messages)]
 
 
 def _text_of(part: Part | str, param: str) -> str:

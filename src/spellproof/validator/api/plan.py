@@ -100,7 +100,7 @@ def plan_chat(body: bytes, choose: Chooser) -> Plan:
         raise invalid("top_logprobs", "it needs 'logprobs' to be true")
     prompter = model.prompter
     offer = offer_of(fields, prompter.dialect)
-    messages = for_template(request.messages, prompter.dialect.arguments_as_text)
+    messages = for_template(request.messages, prompter.dialect)
     variables = template_variables(fields, offer, prompter.template)
     ids = _checked(prompter.chat(messages, variables), "messages", model)
     thinking = thinking_after(ids, model)

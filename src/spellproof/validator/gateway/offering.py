@@ -45,4 +45,4 @@ class Offering:
 
     @cached_property
     def probes(self) -> ProbeMaker:
-        return ProbeMaker(self.model.prompter, self.release, random.SystemRandom())
+        return ProbeMaker(self.model.prompter, self.release, random.SystemRandom(), self.model)

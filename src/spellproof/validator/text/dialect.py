@@ -23,7 +23,8 @@ _TOOL = {
     },
 }
 _QUESTION = {"role": "user", "content": "a"}
-_ARGUMENTS = {"word": "b"}
+_WORD = "quokka"
+_ARGUMENTS = {"word": _WORD}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Dialect:
     shows_tools: bool = False
     calls: CallFormat | None = None
     arguments_as_text: bool = False  # the template takes a call's arguments as JSON in a string
+    calls_as_content: bool = False  # it ignores `tool_calls`, and expects Hermes calls in the text
     reasons: bool = False
 
     @classmethod
@@ -49,10 +51,12 @@ class Dialect:
         shown = with_text if as_text else with_object
         found = next((each for each in FORMATS.values() if each.sample.search(shown)), None)
         tagged = any(tag in template.source for tag in reasoning_tags)
+        calls = found if tool_format == "auto" else FORMATS.get(tool_format)
         return cls(
             shows_tools=_DESCRIPTION in _render(template, [_QUESTION]),
-            calls=found if tool_format == "auto" else FORMATS.get(tool_format),
+            calls=calls,
             arguments_as_text=as_text,
+            calls_as_content=calls is FORMATS["hermes"] and _WORD not in shown,
             reasons=tagged if reasoning == "auto" else reasoning == "on",
         )
 

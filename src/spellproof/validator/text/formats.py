@@ -20,7 +20,7 @@ _MOST_REPEATED = 2**20
 
 @dataclass(frozen=True)
 class CallFormat:
-    sample: re.Pattern[str]  # how a template of this format shows a call to the tool "sample"
+    sample: re.Pattern[str]  # how a template of this format shows or describes a call
     opener: str  # with none, calls can stand only at the start of an answer
     closer: str
     reader: Callable[[Mapping[str, Tool]], CallReader]
@@ -97,7 +97,7 @@ def _xml_parameters(lark: Lark, tool: Tool) -> str:
 
 FORMATS = {
     "hermes": CallFormat(
-        re.compile(r'<tool_call>\s*\{\s*"name":\s*"sample"'),
+        re.compile(r'<tool_call>\s*\{\s*"name":'),
         "<tool_call>",
         "</tool_call>",
         JsonReader,
