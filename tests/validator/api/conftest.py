@@ -1,7 +1,10 @@
+from functools import cache
+
 import pytest
 
 from spellproof.validator.api.app import ServedModel
 from spellproof.validator.text.prompt import Prompter
+from tests.validator.api.dialects import TEMPLATES, under
 from tests.validator.api.fake import running
 
 
@@ -14,3 +17,9 @@ def model(checkpoint, release, vocabulary) -> ServedModel:
 async def api(model):
     async with running(model) as api:
         yield api
+
+
+@pytest.fixture(scope="session")
+def dialects(model):
+    """Gives the model under the template of that name."""
+    return cache(lambda name: under(model, TEMPLATES[name]))
