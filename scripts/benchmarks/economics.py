@@ -92,8 +92,8 @@ class Career:
         step = SETTINGS.epoch_seconds / jobs
         for _ in range(jobs):
             self.now += step
-            for _ in range(scrutiny.short_probes_wanted(self.standing, self.now)):
-                self._work(probe=True)
+            for _ in range(scrutiny.probes_wanted(self.standing, self.now)):
+                self._work(probe=True, paid=False)
             if self.standing.status(self.now) is Status.READY:
                 if self.rng.random() < self.standing.reliability:
                     self._work(probe=False)
@@ -108,13 +108,13 @@ class Career:
             self._audit(job)
         self._settle()
 
-    def _work(self, *, probe: bool) -> None:
+    def _work(self, *, probe: bool, paid: bool = True) -> None:
         strategy, standing = self.strategy, self.standing
         # Every cheat is honest on probation, where it knows that all its jobs are probes.
         tempted = not standing.owed_tokens and not (probe and strategy.spares_probes)
         cheats = tempted and self.rng.random() < strategy.share
         missed = cheats and strategy.dodges
-        earned = 0 if missed or standing.owed_tokens else JOB_PAY
+        earned = JOB_PAY if paid and not missed else 0
         job = Job(self.now, probe, strategy.cheat if cheats else strategy.honest, earned, missed)
         self.computed += not cheats
         self.unsettled.append(job)

@@ -8,7 +8,7 @@ from scripts.benchmarks.detection.cheats import Cheater
 from scripts.benchmarks.detection.detectors import Detector
 from spellproof.audit.sequential import Suspicion
 from spellproof.audit.verdict import Verdict
-from spellproof.validator.policy.scrutiny import short_probes_wanted
+from spellproof.validator.policy.scrutiny import probes_wanted
 from spellproof.validator.policy.standing import Judged, Standing
 
 GIVE_UP_TOKENS = 20_000
@@ -21,7 +21,7 @@ def tokens_to_strike(cheater: Cheater, detect: Detector, rng: random.Random) -> 
     """
     standing, tokens = Standing(owed_tokens=0), 0
     for _ in range(GIVE_UP_TOKENS):
-        probe = short_probes_wanted(standing, now=0.0) > 0
+        probe = probes_wanted(standing, now=0.0) > 0
         probes = cheater.full_probes if standing.suspicion.subtle else cheater.short_probes
         scored = (probes if probe else cheater.callers).serve(rng)
         if tokens or scored.first_false is not None:

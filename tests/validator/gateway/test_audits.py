@@ -34,6 +34,17 @@ async def test_new_miner_serves_only_unpaid_probes_until_they_pass(tmp_path):
         assert await net.text()
 
 
+async def test_routine_probes_are_paid_and_those_that_a_flag_brings_on_are_not(tmp_path):
+    async with rig(tmp_path / "routine", scripted(), probe_seconds=0.2) as net:
+        assert (await until(lambda: net.rows("work")))[0].earned > 0
+    async with rig(tmp_path / "flagged", scripted(), audit_rate=1) as net:
+        await net.text()
+        net.auditor.cheats.add(net.miners[0].identity.address)
+        net.audit_all()
+        await until(lambda: len(net.rows("work")) == 5)
+        assert [row.earned for row in net.rows("work") if row.reply is None] == [0] * 4
+
+
 async def test_probes_are_never_repeated_across_miners(tmp_path):
     async with rig(tmp_path, start=False) as net:
         miners = [await net.add_miner(scripted(kind=Noting), proven=False) for _ in range(5)]

@@ -65,7 +65,7 @@ def test_void_changes_nothing():
 def test_one_flag_leaves_a_miner_serving_and_paid_but_fully_audited_and_probed():
     flagged = fold(flags(1), start=PROVEN)
     assert (flagged.status(0), flagged.withholds, rate(flagged)) == ("ready", False, 1)
-    assert scrutiny.short_probes_wanted(flagged, 0) == 4
+    assert scrutiny.probes_wanted(flagged, 0) == 4
     assert rate(fold(passes(WATCH_JOBS - 1), start=flagged)) == 1
     assert rate(fold(passes(WATCH_JOBS), start=flagged)) == 0.05
 

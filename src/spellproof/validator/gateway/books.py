@@ -72,12 +72,11 @@ class Books:
             log.warning("soft miss: %s", stream.fault, extra=fields)
         return _queued(replace(stream.work(reply, time.time()), choice=choice), urgency)
 
-    def probe(self, stream: Stream) -> Work:
-        """A probe earns like a caller's job, except on probation, where a new key is free."""
+    def probe(self, stream: Stream, *, paid: bool) -> Work:
         if not stream.clean:
             return self.unpaid(stream, None, 0, Urgency.PROBE)
         work = _queued(stream.work(None, time.time()), Urgency.PROBE)
-        if self._standing(stream.miner, stream.release).owed_tokens or not stream.token_ids:
+        if not (paid and stream.token_ids):
             return work
         return self._paid(work, len(stream.job.prompt_ids), len(stream.token_ids))
 

@@ -9,6 +9,7 @@ from collections import Counter
 from sqlalchemy import Connection
 
 from spellproof.audit.verdict import Outcome
+from spellproof.host.complaint import Complaint
 from spellproof.protocol.messages import Miss, Report
 from spellproof.validator.explain import explain
 from spellproof.validator.gateway.network import Network
@@ -39,15 +40,13 @@ class Chores:
         self._told: dict[object, object] = {}  # by link
 
     async def run(self) -> None:
-        complaint = None
+        complaint = Complaint(log, "cannot settle pay or delete old content")
         while True:
             try:
                 await self._round()
-                complaint = None
+                complaint.drop()
             except StoreError as error:
-                if error.cause != complaint:
-                    log.error("cannot settle pay or delete old content: %s", error.cause)
-                complaint = error.cause
+                complaint.make(error.cause)
             await asyncio.sleep(min(ROUND_SECONDS, self._settings.epoch_seconds))
 
     async def _round(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
 
+from spellproof.host.complaint import Complaint
 from spellproof.host.registry import Registry
 from spellproof.protocol.identity import Identity
 from spellproof.validator.gateway.books import Books
@@ -73,13 +74,15 @@ class Network:
         def read(db: Connection) -> tuple[dict[Seat, Standing], dict[str, Backlog]]:
             return read_standings(db), {release: backlog(db, release) for release in self.offerings}
 
+        complaint = Complaint(log, "cannot read standings")
         while True:
             try:
                 standings, backlogs = await self.recorder.in_turn(lambda store: store.read(read))
             except StoreError as error:
-                log.error("cannot read standings: %s", error.cause)
-                await asyncio.sleep(10 * POLL_SECONDS)
+                complaint.make(error.cause)
+                await asyncio.sleep(POLL_SECONDS)
                 continue
+            complaint.drop()
             for release, offering in self.offerings.items():
                 offering.backlog = backlogs[release]
             self.fleet.update(standings)
@@ -88,5 +91,5 @@ class Network:
                     self._prober.tick(POLL_SECONDS, link, self.offerings[link.release])
             await asyncio.sleep(POLL_SECONDS)
 
-    def _keep_probe(self, stream: Stream, done: Callable[[], None]) -> None:
-        self.recorder.add([self.books.probe(stream)]).add_done_callback(lambda _: done())
+    def _keep_probe(self, stream: Stream, paid: bool) -> asyncio.Future[StoreError | None]:
+        return self.recorder.add([self.books.probe(stream, paid=paid)])

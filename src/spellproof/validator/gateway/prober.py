@@ -1,9 +1,11 @@
 """Sends miners the validator's own jobs: on probation, after a flag, and now and then."""
 
+import asyncio
 import random
 import time
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from spellproof.protocol.faults import CallerError, ValidatorFault
 from spellproof.protocol.job import Job, Token
@@ -12,14 +14,14 @@ from spellproof.validator.gateway.link import Link
 from spellproof.validator.gateway.offering import Offering
 from spellproof.validator.gateway.relay import new_job_id
 from spellproof.validator.gateway.stream import Stream
-from spellproof.validator.policy.scrutiny import BACKLOG_LIMIT, short_probes_wanted
+from spellproof.validator.policy.scrutiny import BACKLOG_LIMIT, probes_wanted
 
 # A miner that declares less room than this cannot be probed, and so stays on probation.
 SHORTEST_CONTEXT = 256
 
 
-# Records a probe's stream, and calls back once the store shows it.
-Keep = Callable[[Stream, Callable[[], None]], None]
+# Records a probe's stream, paid or not. The future ends once the store shows it.
+Keep = Callable[[Stream, bool], asyncio.Future[Any]]
 
 
 class Prober:
@@ -35,13 +37,16 @@ class Prober:
         if not (link.open and link.grant.slots and link.grant.context_length >= shortest):
             return
         unjudged = self._under_way[address] + backlog.probes.get(address, 0)
-        for _ in range(short_probes_wanted(link.standing, time.time()) - unjudged):
-            self._send(link, offering, short=True)
+        # A deviation that a short probe did not confirm may need a longer one to show.
+        short = bool(link.standing.owed_tokens) or not link.standing.suspicion.subtle
+        for _ in range(probes_wanted(link.standing, time.time()) - unjudged):
+            # A miner can bring these on by itself, so paying for them would let it mint work.
+            self._send(link, offering, short=short, paid=False)
         idle = link.ready and not unjudged and backlog.jobs <= BACKLOG_LIMIT
         if idle and self._rng.random() < seconds / offering.settings.probe_seconds:
-            self._send(link, offering, short=False)
+            self._send(link, offering, short=False, paid=True)
 
-    def _send(self, link: Link, offering: Offering, *, short: bool) -> None:
+    def _send(self, link: Link, offering: Offering, *, short: bool, paid: bool) -> None:
         room = min(link.grant.context_length, offering.release.context_length)
         prompt_ids, sampling = offering.probes.make(
             short=short,
@@ -51,7 +56,7 @@ class Prober:
         )
         address = link.entry.address
         self._under_way[address] += 1
-        probe = _Probe(link, self._keep, lambda: self._under_way.subtract([address]))
+        probe = _Probe(link, paid, self._keep, lambda: self._under_way.subtract([address]))
         job = Job(id=new_job_id(), prompt_ids=prompt_ids, sampling=sampling)
         self._dispatcher.place(Claim(job, link.release, probe, admitted=True))
 
@@ -59,8 +64,9 @@ class Prober:
 class _Probe:
     """A job for one link only, whose tokens go to no caller."""
 
-    def __init__(self, link: Link, keep: Keep, done: Callable[[], None]) -> None:
+    def __init__(self, link: Link, paid: bool, keep: Keep, done: Callable[[], None]) -> None:
         self._link = link
+        self._paid = paid
         self._keep = keep
         self._done = done
 
@@ -77,4 +83,4 @@ class _Probe:
         pass
 
     def on_settled(self, stream: Stream) -> None:
-        self._keep(stream, self._done)
+        self._keep(stream, self._paid).add_done_callback(lambda _: self._done())

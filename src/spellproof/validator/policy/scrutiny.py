@@ -50,7 +50,7 @@ def audit_rate(standing: Standing, *, proven_rate: float, backlog: int) -> float
     return rate
 
 
-def short_probes_wanted(standing: Standing, now: float) -> int:
+def probes_wanted(standing: Standing, now: float) -> int:
     """How many probes should be under way or awaiting a verdict, beyond the routine ones."""
     # A miner that fails every probe at once would otherwise be sent them without pause.
     pause = min(standing.miss_score**2, LONGEST_PROBE_PAUSE_SECONDS)
