@@ -65,6 +65,35 @@ def test_a_dummy_prefix_is_dropped_from_a_chat_and_kept_in_a_continuation(releas
     assert checker.write(Request({"prompt": "x"}), transcript([OK, OK])).text == " ok  ok "
 
 
+@pytest.mark.parametrize(
+    ("prompt_end", "written", "parted"),
+    [
+        ("", "<think>|\nok|\n</think>|\n\nno |ok|!", ("ok", "no ", 5)),
+        ("<think>\n", "ok\n|</think>|yes", ("ok", "yes", 3)),
+        ("", "<think>|ok\n", ("ok\n", "", 2)),
+        ("</think>\n", "<think>|a", ("", "<think>a", 2)),
+        ("", "a|<think>|b", ("", "a<think>b", 3)),
+    ],
+)
+def test_reasoning_is_set_apart_and_stops_apply_only_to_the_answer(
+    release, prompt_end, written, parted
+):
+    pieces = [each.encode() for each in ("", "", "", prompt_end, *written.split("|"))]
+    checker = Checker(release, Vocabulary(pieces, frozenset()), reasons=True)
+    ids = list(range(4, len(pieces)))
+    truth = checker.write(Request({"messages": [], "stop": "ok"}), transcript(ids))
+    assert (truth.reasoning, truth.text, truth.tokens) == parted
+
+
+def test_a_constrained_reply_that_ended_must_be_json(checker):
+    answer, receipt = exchange("water", transcript([WATER, END], finish="stop"), tokens=2)
+    answer.choices[0].finish = "stop"
+    assert problems(checker, answer, receipt) == []
+    assert problems(checker, answer, receipt, response_format={}) == [
+        "a constrained reply is not JSON"
+    ]
+
+
 def test_a_character_that_two_miners_share_is_one_character(checker):
     parts = transcript([OK, HALF], finish=None), transcript([REST], resumed=[OK, HALF])
     assert problems(checker, *exchange(" ok ๒", *parts)) == []

@@ -69,6 +69,7 @@ def test_a_minute_of_real_miners_faults_and_a_late_cheat_passes(tmp_path):
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert summary["miners"]["cheat-1"]["caught"] == "convicted"
     assert summary["faults"]
+    assert summary["soft_misses"].keys() <= {"link_lost"}
     assert summary["checked"] >= summary["endings"]["answered"] >= 5
     commands = (" ".join(each.info["cmdline"] or ()) for each in psutil.process_iter(["cmdline"]))
     assert [each for each in commands if str(tmp_path) in each] == []

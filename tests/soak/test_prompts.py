@@ -39,7 +39,7 @@ def test_a_file_gives_the_same_prompts_however_it_was_saved(tmp_path, name, cont
 
 def test_a_line_keeps_its_sampling_settings_and_loses_its_own_answer(tmp_path):
     messages = [*ASKED[0]["messages"], {"role": "assistant", "content": "Neon."}]
-    line = {"messages": messages, "temperature": 0, "max_completion_tokens": 9, "stop": None}
+    line = {"messages": messages, "temperature": "0", "max_completion_tokens": 9.0, "stop": None}
     line |= {"model": "another", "stream": True}
     assert read(tmp_path, "p.jsonl", json.dumps(line)) == [
         ASKED[0] | {"temperature": 0, "max_tokens": 9}
@@ -55,7 +55,7 @@ def test_a_line_keeps_its_sampling_settings_and_loses_its_own_answer(tmp_path):
         ("p.jsonl", f"{LINES[0]}\n\n{{'prompt': 1}}", "line 3 .* is not JSON"),
         ("p.jsonl", f'{LINES[0]}\n{{"question": "Why?"}}', 'line 2 .* needs "prompt"'),
         ("p.jsonl", '{"messages": ["Hi"]}', 'line 1 .* needs "prompt"'),
-        ("p.jsonl", '{"prompt": "Hi", "max_tokens": "9"}', "line 1 .*max_tokens"),
+        ("p.jsonl", '{"prompt": "Hi", "max_tokens": "many"}', "line 1 .*max_tokens"),
         ("p.jsonl", '{"prompt": "Hi", "n": 0}', "line 1 .*n"),
         ("p.json", "[" * 100_000, "line 1 .* nests too deeply"),
     ],

@@ -25,7 +25,7 @@ from spellproof.validator.text import assembler, holdback
 from tests.validator.operator.side import OPERATOR_KEY, Misspeller, operator_side
 from tests.validator.rig import KEY, model, rig, scripted, spell, until
 
-QUICK_KINDS = ",".join(KINDS.keys() - {"own", "slow-reader"})
+QUICK_KINDS = ",".join(KINDS.keys() - {"own", "slow-reader", "json"})
 PROSE = f"{' '.join(SCRIPTS)} and then the rest, as on a sea."
 
 
@@ -104,6 +104,13 @@ async def test_a_finished_soak_writes_its_summary_and_keeps_no_key(tmp_path):
         assert file.stat().st_mode & 0o077 == 0
         assert KEY not in file.read_text()
         assert OPERATOR_KEY not in file.read_text()
+
+
+async def test_constrained_replies_pass(tmp_path):
+    async with bench(tmp_path, scripted()) as b:
+        summary = await b.soak('"visit":8,', traffic="json")
+    assert summary.failures == []
+    assert summary.checked >= 6
 
 
 def decode_each_token_alone(monkeypatch):

@@ -5,6 +5,7 @@ here comes from the gateway's assembler, so the two cannot share a fault.
 """
 
 import codecs
+import json
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
@@ -29,10 +30,13 @@ class Written(NamedTuple):
     tokens: int  # up to the one that ended it
     finish: str | None
     token_bytes: list[bytes]
+    reasoning: str = ""
 
 
 class Checker:
-    def __init__(self, release: Release, vocabulary: Vocabulary) -> None:
+    def __init__(self, release: Release, vocabulary: Vocabulary, *, reasons: bool = False) -> None:
+        """`reasons` says that a chat's reasoning is delivered apart from its answer."""
+        self._reasons = reasons
         self._release = release
         self._vocabulary = vocabulary
         self._silent = vocabulary.control_ids.union(release.end_of_turn_ids)
@@ -64,21 +68,34 @@ class Checker:
             first = next(index for index, piece in enumerate(pieces) if piece)
             pieces[first] = pieces[first].removeprefix(b" ")
 
-        text, tokens, finish = (
+        whole, tokens, finish = (
             b"".join(pieces).decode(errors="replace"),
             len(ids),
             last.finish_reason,
         )
+        reasoning, text = "", whole
+        if self._reasons and request.chat:
+            reasoning, text = self._part(whole, last.prompt_ids)
         stops = [stop] if isinstance(stop := body.get("stop", []), str) else stop
         if found := [(text.find(s) + len(s), text.find(s)) for s in stops if s and s in text]:
             end, start = min(found)  # the first to be complete, and of those the longest
-            text, tokens, finish = (
-                text[: end if keep_stop else start],
-                _spelling(pieces, end),
-                "stop",
-            )
+            tokens, finish = _spelling(pieces, len(whole) - len(text) + end), "stop"
+            text = text[: end if keep_stop else start]
         seen = [self._vocabulary.spellings[i] for i in ids[:tokens] if i not in self._silent]
-        return Written(text, tokens, finish, seen)
+        return Written(text, tokens, finish, seen, reasoning)
+
+    def _part(self, text: str, prompt_ids: list[int]) -> tuple[str, str]:
+        """The reasoning and the answer, less the line breaks that set them off from the tags."""
+        opening, closing = self._release.grammar.reasoning_tags
+        prompt = b"".join(self._vocabulary.spellings[each] for each in prompt_ids).rstrip()
+        if prompt.endswith(closing.encode()):
+            return "", text
+        if text.lstrip().startswith(opening):
+            text = text.lstrip().removeprefix(opening)
+        elif not prompt.endswith(opening.encode()):
+            return "", text
+        reasoning, closed, answer = text.lstrip("\n").partition(closing)
+        return reasoning.removesuffix("\n") if closed else reasoning, answer.lstrip("\n")
 
 
 def _spelling(pieces: list[bytes], characters: int) -> int:
@@ -92,8 +109,14 @@ def _spelling(pieces: list[bytes], characters: int) -> int:
 
 def _compare(request: Request, heard: Heard, truth: Written, *, whole: bool) -> Iterator[Problem]:
     whole = whole or heard.finish is not None
-    if heard.text != (truth.text if whole else truth.text[: len(heard.text)]):
-        yield Problem("text", "the text is not what the tokens spell", heard.text, truth.text)
+    for name, got, true in (
+        ("text", heard.text, truth.text),
+        ("reasoning", heard.reasoning, truth.reasoning),
+    ):
+        if got != (true if whole else true[: len(got)]):
+            yield Problem("text", f"the {name} is not what the tokens spell", got, true)
+    if "response_format" in request.body and heard.finish == "stop" and not _is_json(heard.text):
+        yield Problem("text", "a constrained reply is not JSON", heard.text, "JSON")
     if whole and (heard.finish is None or heard.finish != truth.finish):
         yield Problem("text", "the finish reason is wrong", heard.finish, truth.finish)
     if heard.after_finish:
@@ -102,6 +125,14 @@ def _compare(request: Request, heard: Heard, truth: Written, *, whole: bool) -> 
         expected = truth.token_bytes if whole else truth.token_bytes[: len(heard.token_bytes)]
         if heard.token_bytes != expected:
             yield Problem("text", "the logprobs hold other bytes", heard.token_bytes, expected)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True
 
 
 def _count(answer: Answer, receipt: Receipt, prompt: int, written: int) -> Iterator[Problem]:

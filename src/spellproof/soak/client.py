@@ -36,6 +36,7 @@ class Heard:
 
     text: str = ""
     finish: str | None = None
+    reasoning: str = ""
     token_bytes: list[bytes] = field(default_factory=list)  # from a chat's logprobs
     after_finish: bool = False  # whether more came
 
@@ -148,7 +149,9 @@ async def _read_stream(
         if line.strip() == b"data: [DONE]":
             return
         _take(json.loads(line.removeprefix(b"data: ")), answer)
-        if answer.first_token is None and any(each.text for each in answer.choices.values()):
+        if answer.first_token is None and any(
+            each.text or each.reasoning for each in answer.choices.values()
+        ):
             answer.first_token = time.monotonic() - began
         if (events := events + 1) == request.leave_after_events and not answer.error:
             answer.left = True
@@ -170,6 +173,7 @@ def _take(document: dict[str, Any], answer: Answer) -> None:
         heard.after_finish |= heard.finish is not None
         message = choice.get("message") or choice.get("delta") or {}
         heard.text += choice.get("text") or message.get("content") or ""
+        heard.reasoning += message.get("reasoning_content") or ""
         heard.finish = heard.finish or choice["finish_reason"]
         entries = (choice.get("logprobs") or {}).get("content") or []
         heard.token_bytes += [bytes(entry["bytes"]) for entry in entries]

@@ -39,7 +39,8 @@ class Load:
         self._journal = journal
         self._client = Client(http, target.api.url, f"{target.name}@{release.id}")
         self._vocabulary = target.checkpoint.vocabulary(release)
-        self._checker = Checker(release, self._vocabulary)
+        prompter = Prompter.load(target.checkpoint, release, None)
+        self._checker = Checker(release, self._vocabulary, reasons=prompter.dialect.reasons)
         self._misses_from_receipts = target.operator is None
         self._kinds = traffic.chosen_kinds(settings.traffic, own_prompts=bool(own_prompts))
         spellings = enumerate(self._vocabulary.spellings)
@@ -48,7 +49,7 @@ class Load:
             longest_prompt=settings.longest_prompt,
             longest_reply=settings.longest_reply,
             greedy=settings.sampling == "greedy",
-            chat=Prompter.load(target.checkpoint, release, None).has_template,
+            chat=prompter.has_template,
             fragments=[i for i, each in spellings if each.decode(errors="ignore").encode() != each],
             vocab_size=release.vocab_size,
             own_prompts=own_prompts,
@@ -97,6 +98,7 @@ class Load:
                 ending=_ending(answer, own=kind == "own"),
                 error=answer.error and f"{answer.error}: {answer.message}",
                 fault=answer.error and self._journal.fault_behind(answer.error, began, ended),
+                request=request.body if answer.error or any(p.miss for p in parts) else None,
                 checked=checked,
                 first_token=answer.first_token if timed else None,
                 seconds=answer.seconds if timed else None,

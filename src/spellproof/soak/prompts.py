@@ -29,6 +29,9 @@ class _Settings(Sampling, frozen=True, kw_only=True):
     include_stop_str_in_output: bool = False
 
 
+_KEPT = [name for name in _Settings.__struct_fields__ if name != "grammar"]  # not a caller's field
+
+
 def read_prompts(path: Path) -> list[Body]:
     """Each prompt as the body of a chat request."""
     text = read_text(path)
@@ -78,11 +81,11 @@ def _body(value: object, place: str) -> Body:
         raise SetupError(f'{place} needs "prompt" (text) or "messages" (each with a "role")')
     # A training example ends with its answer, which is here the model's to give.
     messages = said[:-1] if len(said) > 1 and said[-1]["role"] == "assistant" else said
-    kept = {key: fields[key] for key in _Settings.__struct_fields__ if fields.get(key) is not None}
+    kept = {key: fields[key] for key in _KEPT if fields.get(key) is not None}
     if limit := fields.get("max_completion_tokens"):
         kept["max_tokens"] = limit
-    try:
-        msgspec.convert({"max_tokens": 1} | kept, _Settings, str_keys=True)
+    try:  # not strictly, as spreadsheets write 9 as "9" or 9.0
+        read = msgspec.convert({"max_tokens": 1} | kept, _Settings, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         raise SetupError(f"{place} has a bad setting: {error}") from None
-    return kept | {"messages": messages}
+    return {key: getattr(read, key) for key in kept} | {"messages": messages}

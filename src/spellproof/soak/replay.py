@@ -11,7 +11,7 @@ from spellproof.protocol.job import Job
 from spellproof.soak import records
 from spellproof.soak.client import Answer, Receipt
 from spellproof.soak.live import LiveView
-from spellproof.soak.records import Miss, Started
+from spellproof.soak.records import Asked, Miss, Started
 from spellproof.soak.run import staged, unless_stopped
 from spellproof.soak.settings import SoakSettings
 from spellproof.soak.summary import UNFINISHED
@@ -52,8 +52,16 @@ def settings_for(started: Started, miss: Miss) -> SoakSettings:
     return SoakSettings.model_validate(same | miners | {"faults": "none"})
 
 
-def request_for(job: Job) -> Request:
-    """A resumed job starts from its first token, from which its seed leads the same way."""
+def request_for(folder: Path, miss: Miss, job: Job) -> Request:
+    """The soak's own request if it was one, or else the job as a completion. A job that another
+    miner had begun starts from its first token, from which its seed leads the same way."""
+    asked = (each for each in records.read(folder, records.RECORDS) if isinstance(each, Asked))
+    if body := next(
+        (each.request for each in asked if miss.reply and each.reply == miss.reply), None
+    ):
+        return Request(body | {"n": 1, "seed": job.sampling.seed})
+    if job.sampling.grammar:
+        raise SetupError(f"miss {miss.number} has a grammar, and its caller's request is not known")
     sampling = msgspec.json.decode(msgspec.json.encode(job.sampling))
     options = {"stream": True, "stream_options": {"include_usage": True}}
     return Request({"prompt": job.prompt_ids} | sampling | options)
@@ -64,7 +72,7 @@ async def replay(
 ) -> int:
     """The exit status: 1 if a miner missed again or the text was wrong, and 0 if not."""
     started, miss, job = find_miss(folder, number)
-    settings = settings_for(started, miss)
+    settings, request = settings_for(started, miss), request_for(folder, miss, job)
     view.say(f"Miss {number}: {miss.miner}, {miss.reason}: {miss.detail}")
     if miss.fault:
         view.say(f"It followed the fault {miss.fault}, which is not injected again.")
@@ -80,7 +88,7 @@ async def replay(
                     raise SetupError("the network did not become healthy")
                 await asyncio.gather(*map(soak.turn, soak.miners))
                 for attempt in range(1, times + 1):
-                    answer, receipt = await soak.load.ask(attempt, "replay", request_for(job))
+                    answer, receipt = await soak.load.ask(attempt, "replay", request)
                     if not (receipt and receipt.parts):
                         raise SetupError(f"no miner got the job: {answer.message}")
                     view.say(f"Try {attempt}: {_outcome(miss, job, answer, receipt)}")

@@ -32,8 +32,8 @@ RESTARTS_UNTIL = 0.5
 # Unless it is set, the pause between faults is short enough for each kind to come in that share.
 PAUSES_PER_SOAK = 30
 LONGEST_PAUSE_SECONDS = 60.0
-# A fault should meet open streams, so from this long before it no caller waits for the audit.
-LEAD_IN_SECONDS = 3.0
+# A fault should meet an open stream, and waits this long for its miner to have one.
+AIM_SECONDS = 10.0
 # What the operator's side says of a link can be this old.
 SIGHTING_SECONDS = 3.0
 
@@ -112,9 +112,10 @@ class Soak:
                 return
             if late and fault.ends_process:
                 continue
-            await asyncio.sleep(max(0, pause - LEAD_IN_SECONDS))
+            await asyncio.sleep(pause)
             self._in_fault = True
-            await asyncio.sleep(min(pause, LEAD_IN_SECONDS))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(scene.miner.cable.carrying_tokens(), AIM_SECONDS)
             target = scene.miner.name if fault.strikes == "miner" else fault.strikes
             self.journal.add(Injected(fault=name, target=target))
             await fault.inject(scene)

@@ -41,6 +41,16 @@ _FOLLOW_UPS = (
 )
 # Beside the first few, these end inside usual tokens, or span two.
 _USUAL_STOPS = ("\n\n", ".", "</answer>", "User:", "he", "in", "e t", "s a", ", a", "on")
+_PERSON = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 12},
+        "城市": {"enum": ["京都", "Zürich", "🦊"]},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    },
+    "required": ["name", "城市", "age"],
+    "additionalProperties": False,
+}
 
 
 @dataclass(frozen=True)
@@ -139,6 +149,12 @@ class Caller:
         stop = self.rng.choice(_USUAL_STOPS)
         yield [self.asks(conversation(self.rng, brief=True), n=self.rng.randint(2, 3), stop=stop)]
 
+    def json_output(self) -> Visit:
+        schema = {"type": "json_schema", "json_schema": {"name": "person", "schema": _PERSON}}
+        form = self.rng.choice([schema, schema, {"type": "json_object"}])
+        said, longest = conversation(self.rng, brief=True), self.shape.longest_reply
+        yield [self.asks(said, response_format=form, max_tokens=longest, stop_token_ids=[])]
+
     def long_prompt(self) -> Visit:
         room = self.shape.context_length - self.shape.longest_reply - _QUESTION_TOKENS
         tokens = max(1, min(self.shape.longest_prompt, room)) / 6 ** self.rng.random()
@@ -200,6 +216,7 @@ KINDS = {
     "aimed-stops": Kind(12, Caller.aimed_stops),
     "broken-bytes": Kind(6, Caller.broken_bytes),
     "choices": Kind(5, Caller.choices),
+    "json": Kind(5, Caller.json_output),
     "long-prompt": Kind(3, Caller.long_prompt),
     "burst": Kind(3, Caller.burst),
     "slow-reader": Kind(7, Caller.slow_reader),
