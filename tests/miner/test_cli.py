@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+import shlex
 import signal
 import subprocess
 import sys
@@ -11,15 +12,20 @@ import tomllib
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from spellproof.host.files import load_identity
 from spellproof.host.listener import LOOPBACK, bind, free_port
 from spellproof.host.registry import FileRegistry, Member, Members
 from spellproof.miner import cli
+from spellproof.miner.process import run_miner
+from spellproof.miner.settings import MinerSettings
 from spellproof.miner.status import read_status
 from spellproof.protocol.faults import MissReason, SetupError
 from spellproof.protocol.identity import Identity
 from spellproof.protocol.messages import Cause, Generate, Grant, Miss, Report, Step
+from tests.miner.recorded import served
+from tests.miner.tiny import engine_for, tiny_model
 from tests.miner.validator import dial, job
 
 VALIDATOR = Identity.generate()
@@ -79,6 +85,9 @@ def test_the_entry_is_one_that_a_registry_accepts(command, state):
     [
         (["entry", "--host", "0.0.0.0"], "--url"),
         (["entry", "--url", "http://127.0.0.1"], "wss"),
+        (["init", "absent"], "cannot read absent"),
+        (["check", "--engine-url", "localhost:8000"], "looks like http://"),
+        (["run", "--engine-url", "http://me:secret@127.0.0.1"], "VLLM_API_KEY"),
         (["status"], "no miner has run"),
         (["run", "--slots", "0"], "slots"),
         (["run", "--port", "eighty"], "port"),
@@ -91,6 +100,66 @@ def test_a_mistake_is_named(command, arguments, cause):
     code, text = command(*arguments)
     assert code == 2
     assert cause in text
+
+
+def test_init_from_a_folder_leaves_a_miner_that_needs_no_more_flags(command, state, release):
+    (folder := state / "published").mkdir()
+    (folder / "release.json").write_text("\ufeff" + release.model_dump_json())
+    (folder / "vectors.json").write_text("{}")
+    registry = state / "registry.toml"
+    registry.write_text(f"# kept\n{registry.read_text()}")
+    assert "pass --validator" in command("init", folder)[1]
+    other = Identity.generate().address
+    flags = ["--host", "0.0.0.0", "--url", "wss://203.0.113.7:40123", "--slots", 64]
+    for _ in range(2):
+        code, text = command("init", folder, "--validator", other, *flags)
+    entry, line = (next(p for p in text.split("\n\n") if p.startswith(s)) for s in ("[[", "vllm"))
+    (miner,) = Members.model_validate(tomllib.loads(entry)).miners
+    assert (code, miner.url.port, miner.address) == (0, 40123, load_identity(state).address)
+    assert shlex.split(line)[:5] == [
+        "vllm",
+        "serve",
+        release.repository,
+        "--revision",
+        release.revision,
+    ]
+    assert "--dtype bfloat16" in line
+    assert "--max-num-seqs 64 --host 127.0.0.1 --port 8092" in line
+    settings = MinerSettings.load(state=state)
+    assert (settings.host, settings.port, settings.slots) == ("0.0.0.0", 8091, 64)
+    assert settings.engine_urls == ["http://127.0.0.1:8092"]
+    assert settings.release.with_name("vectors.json").read_text() == "{}"
+    assert registry.read_text().startswith("# kept")
+    assert [v.address for v in FileRegistry(registry).read().validators] == [
+        VALIDATOR.address,
+        other,
+    ]
+
+
+async def test_init_from_a_gateway_asks_which_release_and_holds_it_to_its_address(
+    command, state, release
+):
+    releases = [release, release.model_validate(release.model_dump() | {"dtype": "float16"})]
+    listed = {
+        each.id: {"validator": VALIDATOR.address, "name": "m", "release": each.model_dump()}
+        for each in releases
+    }
+
+    async def gateway(request):
+        return web.json_response(listed.get(request.path[-64:], {"data": [*listed.values()]}))
+
+    async with served(gateway) as url:
+        one = f"{url}/v1/releases/{release.id}"
+        code, text = await asyncio.to_thread(command, "init", f"{url}/v1")
+        assert code == 2
+        assert one in text
+        code, text = await asyncio.to_thread(command, "init", one, "--validator", "0" * 64)
+        assert (code, f"belongs to the validator {VALIDATOR.address}" in text) == (2, True)
+        del listed[releases[1].id]
+        code, text = await asyncio.to_thread(command, "init", url, "--built-in")
+    assert (code, "vllm" in text) == (0, False)
+    settings = MinerSettings.load(state=state)
+    assert (settings.engine_url, settings.release.parent.name) == (None, release.id[:16])
 
 
 def test_a_taken_port_is_reported_before_any_model_is_looked_for(command):
@@ -161,3 +230,21 @@ async def test_sigterm_finishes_a_real_reply_and_exits_cleanly(state, release, v
         assert await process.wait() == 0
     assert step.spellings[0] == vocabulary.spellings[step.ids[0]]
     assert (len(work.ids), work.end.cause) == (24, Cause.DONE)
+
+
+def test_an_engine_that_is_broken_for_good_ends_the_daemon(state, release, monkeypatch, caplog):
+    def lost_context(*_):
+        raise RuntimeError("CUDA error: unspecified launch failure")
+
+    def broken_engine(*_):
+        engine = engine_for(tiny_model())
+        engine.runner._decoder = lost_context
+        engine._failed.set()  # as after a caller's job
+        return engine
+
+    monkeypatch.setattr("spellproof.miner.torch_engine.CANARY_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("spellproof.miner.process.start_logging", lambda *_: None)
+    with pytest.raises(SystemExit, match="1"):
+        run_miner(MinerSettings(state=state, port=0), broken_engine)
+    assert "broken for good: the model can no longer make a token" in caplog.text
+    assert read_status(state).state == "stopped"

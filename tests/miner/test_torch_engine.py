@@ -150,11 +150,14 @@ async def test_a_failed_step_fails_its_jobs_and_the_engine_goes_on(model):
         raise torch.OutOfMemoryError
 
     engine.runner._decoder = out_of_memory
+    watching = asyncio.create_task(engine.watch(print))
     with pytest.raises(EngineError, match="OutOfMemoryError"):
         await collect(engine, job())
     engine.runner._decoder = decoder
     assert_honest(model, job(), await collect(engine, job()))
     assert engine.runner.room == room
+    assert not watching.done()
+    watching.cancel()
 
 
 async def test_closing_the_engine_ends_its_open_jobs(model):

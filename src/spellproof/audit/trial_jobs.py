@@ -60,7 +60,7 @@ def trial_jobs(folder: Path, release: Release) -> list[Job]:
         ]
         # A reply runs its full length, and tries `logit_bias` on the way.
         bias = dict.fromkeys(release.end_of_turn_ids, -100.0)
-        settings = {"temperature": 0.0, "seed": 1, "logit_bias": bias} | settings
+        settings = {"temperature": 0.0, "seed": 1, "logit_bias": bias, **settings}
         return Job(id="", prompt_ids=ids, sampling=Sampling(max_tokens=REPLY_TOKENS, **settings))
 
     short, (long, longer) = release.context_length, _LONG_PROMPTS

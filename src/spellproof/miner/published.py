@@ -77,7 +77,7 @@ async def _fetch(url: str) -> Published:
     if len(offered) != 1:
         choices = ", ".join(f"{address} ({each.name})" for address, each in offered.items())
         raise SetupError(f"the validator has {len(offered)} releases; name one of: {choices}")
-    return await _get(*offered, Published)
+    return await _get(next(iter(offered)), Published)
 
 
 async def _get(url: str, kind: type[_T]) -> _T:
