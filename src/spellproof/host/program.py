@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import ctypes
+import gc
 import os
 import resource
 import signal
@@ -20,6 +22,9 @@ from spellproof.protocol.faults import SetupError
 
 # Set for a child process, to the id of the parent that it must not outlive.
 PARENT_VARIABLE = "SPELLPROOF_PARENT_PID"
+
+# Python's 700 is less than one engine step makes, so most of a step would outlive a collection.
+_OBJECTS_PER_COLLECTION = 20_000
 
 ConfigOption = Annotated[
     Path | None, typer.Option("--config", envvar="SPELLPROOF_CONFIG", help="A TOML settings file.")
@@ -53,6 +58,7 @@ def run_daemon(daemon: Callable[[asyncio.Event], Awaitable[_T]]) -> _T:
     A second signal ends the process at once."""
 
     allow_many_sockets()
+    _settle_memory()
 
     async def main() -> _T:
         stopping = asyncio.Event()
@@ -88,6 +94,16 @@ def allow_many_sockets() -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS reports no ceiling, and then refuses that
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def _settle_memory() -> None:
+    """What start-up made lives for good. Walking it in every full collection would pause all
+    streams for a tenth of a second, and what it freed would otherwise stay with the process."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc has it
+        trim(0)
 
 
 def _stop_when_orphaned(parent: int) -> None:
