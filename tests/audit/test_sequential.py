@@ -73,10 +73,12 @@ def test_repeats_of_a_prompt_count_once_however_they_are_spaced():
         assert suspicion.progress <= once
 
 
-def test_repeating_a_passing_prompt_washes_nothing_out():
-    flagged = fold([FLAGRANT], probe=False)
-    once = fold([keyed(PASS, "same")], flagged, probe=False)
-    assert fold([keyed(PASS, "same")] * 1000, flagged, probe=False) == once
+def test_retrying_prompts_until_each_is_flagged_brings_no_strike():
+    suspicion = Suspicion()
+    for prompt in range(10):
+        tries = [keyed(PASS, prompt)] * 999 + [keyed(FLAGRANT, prompt)]
+        suspicion = fold(tries, suspicion, probe=False)
+        assert not suspicion.convicted
 
 
 @pytest.mark.parametrize("outcome", [Outcome.VOID, Outcome.SOFT_MISS])

@@ -10,21 +10,13 @@ from scripts.benchmarks.detection.hostile import HOSTILE, unluckiest
 from scripts.benchmarks.detection.pools import Lab, Response, Scored
 from scripts.benchmarks.detection.traffic import Kind, Traffic
 from spellproof.audit.decode import decode
-from spellproof.host.weights import best_device, load_model
 from spellproof.protocol.job import Job
 
 Server = Callable[[Lab, list[Job]], list[Response]]
 
 
 def built_in(batch: int = 32, dtype: torch.dtype | None = None) -> Server:
-    """In the release's own precision unless told, even where this CPU is slow at it."""
-
-    def serve(lab: Lab, jobs: list[Job]) -> list[Response]:
-        precision = dtype or getattr(torch, lab.release.dtype)
-        model = load_model(lab.checkpoint.folder, precision, best_device())
-        return lab.serve(lambda rig: rig.engine(model), jobs, batch)
-
-    return serve
+    return lambda lab, jobs: lab.serve(lambda rig: rig.engine(lab.load(dtype)), jobs, batch)
 
 
 def stock(lab: Lab, jobs: list[Job]) -> list[Response]:

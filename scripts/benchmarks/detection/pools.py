@@ -11,6 +11,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+import torch
+from transformers import PreTrainedModel
+
 from scripts.benchmarks.detection.traffic import Traffic
 from spellproof.audit.auditor import Auditor, judge
 from spellproof.audit.calibration import Calibration
@@ -19,6 +22,7 @@ from spellproof.audit.readings import Readings
 from spellproof.audit.verdict import Verdict
 from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.files import private_folder, write_private
+from spellproof.host.weights import best_device, load_model
 from spellproof.miner.engine import Engine
 from spellproof.miner.settings import MinerSettings
 from spellproof.protocol.job import Job
@@ -62,7 +66,13 @@ class Lab:
 
     @cached_property
     def rig(self) -> Rig:
-        return Rig.of(self.checkpoint, self.release, MinerSettings(slots=32, cache_gb=1.5))
+        rig = Rig.of(self.checkpoint, self.release, MinerSettings(slots=32, cache_gb=1.5))
+        return dataclasses.replace(rig, load=self.load)
+
+    def load(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        """In the release's own precision unless told, even where this CPU is slow at it."""
+        dtype = dtype or getattr(torch, self.release.dtype)
+        return load_model(self.checkpoint.folder, dtype, best_device())
 
     @cached_property
     def _prompter(self) -> Prompter:

@@ -50,24 +50,23 @@ class Evidence:
 
     # For each hypothesis, against honesty. They never fall below 1: a clean past earns no credit.
     odds: tuple[float, ...] = (1.0,) * len(HYPOTHESES)
-    flagged: tuple[str, ...] = ()  # the keys of the latest prompts that counted
-    passed: tuple[str, ...] = ()
+    flagged: tuple[str, ...] = ()  # the keys of the latest prompts that were flagged
 
     def after(self, verdict: Verdict) -> Self:
-        key, suspect = verdict.prompt_key, verdict.outcome is Outcome.SUSPECT
-        counted = self.flagged if suspect else self.passed
-        if (not suspect and not self.excess) or (key and key in counted):
+        """A prompt's flags count once. Its passes all count, or else repeating it until it was
+        flagged would cost a caller nothing."""
+        flagged = self.flagged
+        if verdict.outcome is not Outcome.SUSPECT and not self.excess:
             return self
+        if verdict.outcome is Outcome.SUSPECT and verdict.prompt_key:
+            if verdict.prompt_key in flagged:
+                return self
+            flagged = (*flagged, verdict.prompt_key)[-_REMEMBERED:]
         odds = tuple(
             min(max(1.0, before * hypothesis.likelihood_ratio(verdict)), STRIKE_AT**2)
             for before, hypothesis in zip(self.odds, HYPOTHESES, strict=True)
         )
-        if max(odds) == 1:
-            return type(self)()
-        counted = (*counted, key)[-_REMEMBERED:] if key else counted
-        if suspect:
-            return replace(self, odds=odds, flagged=counted)
-        return replace(self, odds=odds, passed=counted)
+        return type(self)(odds, flagged if max(odds) > 1 else ())
 
     @property
     def excess(self) -> float:
