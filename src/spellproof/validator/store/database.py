@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
-from alembic import command
-from alembic.config import Config
-from alembic.util import CommandError
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from spellproof.host.files import private_folder
 from spellproof.protocol.faults import SetupError, ValidatorFault
 
 FILE_NAME = "spellproof.db"
+# Of the latest migration. A database that is there already is opened without loading Alembic.
+REVISION = "0001"
 # How long a write waits for another process's transaction before it counts as failed.
 LOCK_SECONDS = 10
 
@@ -47,11 +46,9 @@ class Database:
         """The PostgreSQL database at `url`, or else the SQLite file in the state folder."""
         database = cls._postgresql(url) if url else cls._sqlite(state, create=create)
         try:
-            database.write(_migrate)
+            database.write(_migrate, database.name)
         except StoreError as error:
             raise SetupError(f"cannot open {database.name}: {error.cause}") from None
-        except CommandError as error:
-            raise SetupError(f"{database.name} was written by a later version: {error}") from None
         return database
 
     @property
@@ -104,9 +101,9 @@ class Database:
         return cls(engine, "BEGIN", "BEGIN IMMEDIATE")
 
     @classmethod
-    def _postgresql(cls, text: str) -> Self:
+    def _postgresql(cls, given: str) -> Self:
         try:
-            url = make_url(text)
+            url = make_url(given)
         except (ArgumentError, ValueError):
             url = URL.create("unreadable")
         if url.get_backend_name() not in ("postgresql", "postgres"):
@@ -127,7 +124,15 @@ class Database:
         )
 
 
-def _migrate(connection: Connection) -> None:
-    config = Config(attributes={"connection": connection})
-    config.set_main_option("script_location", "spellproof.validator.store:migrations")
-    command.upgrade(config, "head")
+def _migrate(db: Connection, name: str) -> None:
+    versioned = inspect(db).has_table("alembic_version")
+    if versioned and db.scalar(text("SELECT version_num FROM alembic_version")) == REVISION:
+        return
+    from alembic import command, config, util
+
+    alembic = config.Config(attributes={"connection": db})
+    alembic.set_main_option("script_location", "spellproof.validator.store:migrations")
+    try:
+        command.upgrade(alembic, REVISION)
+    except util.CommandError as error:
+        raise SetupError(f"{name} was written by a later version: {error}") from None
