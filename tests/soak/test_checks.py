@@ -132,3 +132,21 @@ def test_a_missing_choice_a_wrong_finish_and_false_logprob_bytes_are_mismatches(
     ]
     answer.choices[0].finish = "stop"
     assert problems(checker, answer, receipt, n=2) == ["the finish reason is wrong"] * 2
+
+
+@pytest.mark.parametrize(
+    ("calls", "finish", "found"),
+    [
+        ([["jot", '{"a": 1}']], "tool_calls", []),
+        ([["jot", '{"a": 2}']], "tool_calls", ["a call is not what the tokens spell"]),
+        ([["jot", '{"a": 1']], "tool_calls", ["a call's arguments are not JSON"]),
+        ([["jot", '{"a": 1}']], "stop", ["the finish reason is wrong"]),
+        ([], "stop", ["a forced call was not made", "the text is not what the tokens spell"]),
+    ],
+)
+def test_a_call_must_be_what_the_tokens_spell(release, calls, finish, found):
+    pieces = [*PIECES, b'<tool_call>{"name": "jot", "arguments": {"a": 1}}</tool_call>']
+    answer, receipt = exchange("", transcript([len(PIECES), END], finish="stop"), tokens=2)
+    answer.choices[0] = Heard(finish=finish, calls=calls)
+    checker = Checker(release, Vocabulary(pieces, frozenset({END})))
+    assert problems(checker, answer, receipt, tool_choice="required") == found

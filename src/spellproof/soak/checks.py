@@ -109,6 +109,12 @@ def _spelling(pieces: list[bytes], characters: int) -> int:
 
 def _compare(request: Request, heard: Heard, truth: Written, *, whole: bool) -> Iterator[Problem]:
     whole = whole or heard.finish is not None
+    if heard.calls:
+        yield from _compare_calls(heard, truth.text)
+        finish = "tool_calls" if truth.finish == "stop" else truth.finish
+        truth = truth._replace(text=heard.text, finish=finish)
+    elif request.body.get("tool_choice") == "required" and heard.finish == "stop":
+        yield Problem("text", "a forced call was not made", heard.text, "a call")
     for name, got, true in (
         ("text", heard.text, truth.text),
         ("reasoning", heard.reasoning, truth.reasoning),
@@ -125,6 +131,20 @@ def _compare(request: Request, heard: Heard, truth: Written, *, whole: bool) -> 
         expected = truth.token_bytes if whole else truth.token_bytes[: len(heard.token_bytes)]
         if heard.token_bytes != expected:
             yield Problem("text", "the logprobs hold other bytes", heard.token_bytes, expected)
+
+
+def _compare_calls(heard: Heard, written: str) -> Iterator[Problem]:
+    """In any format, what was delivered is what was written, in order, less the markers. Only
+    XML's arguments are not written as JSON."""
+    verbatim, rest, characters = "<function=" not in written, written, iter(written)
+    if not all(each in characters for each in heard.text):
+        yield Problem("text", "the text is not what the tokens spell", heard.text, written)
+    for name, arguments in heard.calls:
+        _, found, rest = rest.partition(name)
+        if not found or (verbatim and arguments not in rest):
+            yield Problem("text", "a call is not what the tokens spell", [name, arguments], written)
+        if heard.finish == "tool_calls" and not _is_json(arguments):
+            yield Problem("text", "a call's arguments are not JSON", arguments, "JSON")
 
 
 def _is_json(text: str) -> bool:

@@ -37,6 +37,7 @@ class Heard:
     text: str = ""
     finish: str | None = None
     reasoning: str = ""
+    calls: list[list[str]] = field(default_factory=list)  # each a name and its arguments
     token_bytes: list[bytes] = field(default_factory=list)  # from a chat's logprobs
     after_finish: bool = False  # whether more came
 
@@ -174,6 +175,10 @@ def _take(document: dict[str, Any], answer: Answer) -> None:
         message = choice.get("message") or choice.get("delta") or {}
         heard.text += choice.get("text") or message.get("content") or ""
         heard.reasoning += message.get("reasoning_content") or ""
+        for call in message.get("tool_calls") or ():
+            if "id" in call:
+                heard.calls.append([call["function"]["name"], ""])
+            heard.calls[call.get("index", -1)][1] += call["function"]["arguments"]
         heard.finish = heard.finish or choice["finish_reason"]
         entries = (choice.get("logprobs") or {}).get("content") or []
         heard.token_bytes += [bytes(entry["bytes"]) for entry in entries]

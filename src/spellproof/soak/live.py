@@ -44,7 +44,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def fate(miner: MinerSummary) -> str:
     if not miner.caught:
-        return "not caught" if miner.cheat else "struck" if miner.strikes else ""
+        return "not caught" if miner.cheated else "struck" if miner.strikes else ""
     after = "" if miner.seconds_to_catch is None else f" after {clock(miner.seconds_to_catch)}"
     return f"{miner.caught.replace('_', ' ')}{after}"
 
@@ -93,7 +93,7 @@ class LiveView:
             for name, each in summary.miners.items()
         ]
         if rows:
-            header = ["miner", "runs", "standing", "verdicts", "noise floors", "soft misses", ""]
+            header = ["miner", "runs", "standing", "audits", "ratio", "misses", ""]
             self._console.print("", table(header, rows))
         self.say("")
         self.say(
@@ -102,6 +102,8 @@ class LiveView:
             f"misses ({sum(summary.unexplained_soft_misses.values())} unexplained).",
             "bold green" if summary.passed else "bold red",
         )
+        if summary.unaudited:
+            self.say(f"{summary.unaudited} jobs were still waiting for audit.", "yellow")
         for failure in summary.failures:
             self.say(f"  - {failure}", "red")
 

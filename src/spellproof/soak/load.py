@@ -58,9 +58,7 @@ class Load:
 
     async def run(self, until: float, held: Callable[[], bool]) -> None:
         """No request begins after `until`, on the monotonic clock, or while `held`."""
-        async with asyncio.TaskGroup() as callers:
-            for _ in range(self._settings.callers):
-                callers.create_task(self._call(until, held))
+        await asyncio.gather(*(self._call(until, held) for _ in range(self._settings.callers)))
 
     async def ask(self, number: int, kind: str, request: Request) -> tuple[Answer, Receipt | None]:
         began = time.time()

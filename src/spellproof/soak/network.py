@@ -29,8 +29,6 @@ from spellproof.validator.store.database import Database
 
 # Every process shares a few cores, as under `spellproof-validator local`.
 _CROWDED = ("slowest_output", "slowest_prefill", "queue_seconds", "drain_seconds")
-# A cache fills over hours. One this small is full within minutes, and then hides no leak.
-_CACHE_GB = 0.5
 _MINER_DRAIN_SECONDS = 5
 
 
@@ -134,8 +132,7 @@ class LocalNetwork:
     def _miner(self, name: str, plot: Plot | None) -> LocalMiner:
         state, port = private_folder(self._folder / name), free_port()
         flags: dict[str, object] = {"state": state, "port": port, "registry": self._registry.path}
-        flags |= {"threads": self._threads, "cache_gb": _CACHE_GB}
-        flags |= {"drain_seconds": _MINER_DRAIN_SECONDS}
+        flags |= {"threads": self._threads, "drain_seconds": _MINER_DRAIN_SECONDS}
         cue = state / "cheating"
         if plot is None:
             child = self._child(name, "miner run", flags, self._settings.miner_flags)
@@ -144,12 +141,14 @@ class LocalNetwork:
             child = self._child(name, "soak miner", flags)
         return LocalMiner(child, Cable(port), plot, cue)
 
-    def _child(self, name: str, command: str, flags: dict[str, object], more: str = "") -> Child:
+    def _child(
+        self, name: str, command: str, flags: dict[str, object], more: str | None = None
+    ) -> Child:
         program, verb = command.split()
         flags = flags | {"release": self._release_file, "model": self._settings.model}
         given = [f"--{key.replace('_', '-')}={v}" for key, v in flags.items() if v is not None]
         log_file = private_folder(self._folder / "logs") / f"{name}.log"
-        return Child(name, program, [verb, *given, *shlex.split(more)], {}, log_file)
+        return Child(name, program, [verb, *given, *shlex.split(more or "")], {}, log_file)
 
     def _write_registry(self) -> None:
         entries = [

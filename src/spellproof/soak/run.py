@@ -9,7 +9,6 @@ import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from spellproof.host.program import in_background
@@ -54,13 +53,7 @@ class Soak:
     async def become_healthy(self) -> bool:
         """Every miner that is honest so far must pass probation."""
         honest = [m.name for m in self.miners if m.plot is None or m.plot.after is not None]
-        miners = self.journal.tally.miners
-
-        def decided() -> bool:
-            return self.watch.serves(honest) or any(miners[name].strikes for name in honest)
-
-        await self.watch.until(decided, self.settings.start_seconds)
-        if healthy := self.watch.serves(honest):
+        if healthy := await self._come_to_serve(honest):
             self.journal.add(Healthy())
         return healthy
 
@@ -79,10 +72,20 @@ class Soak:
             self.journal.add(Turned(miner=miner.name))
             miner.cue.touch()
 
+    async def _come_to_serve(self, names: list[str]) -> bool:
+        def decided() -> bool:
+            struck = any(self.journal.tally.miners[name].strikes for name in names)
+            return struck or self.watch.serves(names)
+
+        await self.watch.until(decided, self.settings.start_seconds)
+        return self.watch.serves(names)
+
     def _audit_is_behind(self) -> bool:
-        """On a few cores callers outrun a full audit, and a cheat would never be reached."""
-        view = self.watch.view if self.network and not self._in_fault else None
-        return view is not None and view.backlog > self.settings.backlog_limit
+        """On a few cores callers outrun a full audit, and a cheat would never be reached. There is
+        room to spare for a fault, which should meet traffic."""
+        view = self.watch.view if self.network else None
+        limit = self.settings.backlog_limit * (2 if self._in_fault else 1)
+        return view is not None and view.backlog > limit
 
     def _settled(self) -> bool:
         view, tally = self.watch.view, self.journal.tally
@@ -97,15 +100,11 @@ class Soak:
             return
         settings, names = self.settings, chosen_faults(self.settings.faults)
         rng = random.Random(f"faults {settings.seed}")
-        all_serve = partial(self.watch.serves, [miner.name for miner in honest])
-        mean = settings.fault_seconds or min(
-            settings.duration / PAUSES_PER_SOAK, LONGEST_PAUSE_SECONDS
-        )
+        usual = min(settings.duration / PAUSES_PER_SOAK, LONGEST_PAUSE_SECONDS)
         for name in in_rounds(names, rng):
-            fault, pause = FAULTS[name], mean * rng.uniform(0.5, 1.5)
-            scene = Scene(
-                network, rng.choice(honest), settings.stall_seconds * rng.uniform(0.5, 1.5)
-            )
+            fault, miner = FAULTS[name], rng.choice(honest)
+            pause = (settings.fault_seconds or usual) * rng.uniform(0.5, 1.5)
+            scene = Scene(network, miner, settings.stall_seconds * rng.uniform(0.5, 1.5))
             left = end - time.monotonic() - pause
             late = left < settings.duration * (1 - RESTARTS_UNTIL)
             if left <= 0 or (late and all(FAULTS[each].ends_process for each in names)):
@@ -113,16 +112,21 @@ class Soak:
             if late and fault.ends_process:
                 continue
             await asyncio.sleep(pause)
-            self._in_fault = True
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(scene.miner.cable.carrying_tokens(), AIM_SECONDS)
-            target = scene.miner.name if fault.strikes == "miner" else fault.strikes
-            self.journal.add(Injected(fault=name, target=target))
-            await fault.inject(scene)
-            self._in_fault = False
-            await asyncio.sleep(SIGHTING_SECONDS)
-            whole = await self.watch.until(all_serve, settings.start_seconds)
+            await self._suffer(name, scene)
+            whole = await self._come_to_serve([each.name for each in honest])
             self.journal.add(Recovered(fully=whole))
+            if not whole:
+                return
+
+    async def _suffer(self, name: str, scene: Scene) -> None:
+        fault, self._in_fault = FAULTS[name], True
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(scene.miner.cable.carrying_tokens(), AIM_SECONDS)
+        target = scene.miner.name if fault.strikes == "miner" else fault.strikes
+        self.journal.add(Injected(fault=name, target=target))
+        await fault.inject(scene)
+        self._in_fault = False
+        await asyncio.sleep(SIGHTING_SECONDS)
 
 
 @contextlib.asynccontextmanager

@@ -77,8 +77,12 @@ class SoakSettings(Settings):
     stall_seconds: float = Field(30, gt=0, description="How long a miner may be silent.")
     audit_rate: float = Field(1, gt=0, le=1, description="The share of jobs to audit.")
     calibration: Place | None = Field(None, description="A calibration file for the audit.")
-    miner_flags: Flags = Field("", description="More flags for each honest miner, in quotes.")
-    validator_flags: Flags = Field("", description="More flags for the gateway, in quotes.")
+    miner_flags: Flags | None = Field(
+        None, description="More flags for each honest miner, in quotes."
+    )
+    validator_flags: Flags | None = Field(
+        None, description="More flags for the gateway, in quotes."
+    )
     backlog_limit: int = Field(
         16, ge=1, description="Callers pause while more jobs than this wait for audit."
     )
@@ -96,7 +100,9 @@ class SoakSettings(Settings):
     )
     start_seconds: float = Field(900, gt=0, description="Time for the network to become healthy.")
     settle_seconds: float = Field(180, ge=0, description="Time for the last replies and audits.")
-    note: str = Field("", description="A line for the report, such as what is being tried.")
+    note: str | None = Field(
+        None, description="A line for the report, such as what is being tried."
+    )
 
     @model_validator(mode="after")
     def _fits_its_target(self) -> Self:

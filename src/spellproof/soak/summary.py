@@ -31,6 +31,7 @@ class Memory(Struct, frozen=True, kw_only=True):
 
 class MinerSummary(Struct, frozen=True, kw_only=True):
     cheat: str | None
+    cheated: bool  # a soak may end before a late cheat begins
     standing: str | None
     verdicts: dict[str, int]
     ratio: Spread | None  # of a cheat, since it began to cheat
@@ -172,6 +173,7 @@ def _miner(miner: MinerTally) -> MinerSummary:
         caught, at = "shut_out", miner.demoted_at
     return MinerSummary(
         cheat=miner.cheat,
+        cheated=miner.turned_at is not None,
         standing=miner.status,
         verdicts=dict(miner.verdicts),
         ratio=spread(miner.ratios.since(miner.turned_at or 0)),

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from spellproof.protocol.faults import SetupError
 from spellproof.soak.prompts import Body
 from spellproof.soak.settings import listed
+from spellproof.validator import agents
 from spellproof.validator.conversations import Messages, conversation
 
 # Made-up documents take about this many tokens a word, and their question this many more.
@@ -77,6 +78,7 @@ class Shape:
     fragments: Sequence[int]  # ids that spell only part of a character
     vocab_size: int
     own_prompts: Sequence[Body] = ()
+    tools: bool = False  # whether the template takes them
 
 
 # The requests of one step go out together. The visit is sent the first one's text.
@@ -155,6 +157,25 @@ class Caller:
         said, longest = conversation(self.rng, brief=True), self.shape.longest_reply
         yield [self.asks(said, response_format=form, max_tokens=longest, stop_token_ids=[])]
 
+    def tool_loop(self) -> Visit:
+        """A forced call, and then a turn in which the model has a result and a free choice."""
+        rng, messages = self.rng, conversation(self.rng, brief=True)
+        if not self.shape.tools:
+            yield [self.asks(messages)]
+            return
+        fixed = {"tools": (tools := agents.tools(rng)), "stop_token_ids": []}
+        longest = self.shape.longest_reply
+        yield [self.asks(messages, tool_choice="required", max_tokens=longest, **fixed)]
+        function = {"name": tools[0]["function"]["name"], "arguments": "{}"}
+        call = {"role": "assistant", "tool_calls": [{"id": "call_1", "function": function}]}
+        result = {"role": "tool", "tool_call_id": "call_1", "content": rng.choice(SCRIPTS)}
+        yield [self.asks(messages, **fixed | {"messages": [*messages, call, result]})]
+
+    def reasoning(self) -> Visit:
+        said, stop = conversation(self.rng, brief=True), self.rng.choice(_USUAL_STOPS)
+        thinking = {"chat_template_kwargs": {"enable_thinking": True}} if self.shape.chat else {}
+        yield [self.asks(said, stop=stop, **thinking)]
+
     def long_prompt(self) -> Visit:
         room = self.shape.context_length - self.shape.longest_reply - _QUESTION_TOKENS
         tokens = max(1, min(self.shape.longest_prompt, room)) / 6 ** self.rng.random()
@@ -217,6 +238,8 @@ KINDS = {
     "broken-bytes": Kind(6, Caller.broken_bytes),
     "choices": Kind(5, Caller.choices),
     "json": Kind(5, Caller.json_output),
+    "tools": Kind(4, Caller.tool_loop),
+    "reasoning": Kind(3, Caller.reasoning),
     "long-prompt": Kind(3, Caller.long_prompt),
     "burst": Kind(3, Caller.burst),
     "slow-reader": Kind(7, Caller.slow_reader),
