@@ -42,11 +42,11 @@ def check(checkpoint, release, tmp_path):
 
 async def test_a_real_server_with_its_own_sampler_passes_for_greedy_requests(check):
     fitness = await check(exchanges("honest"))
-    _, logprobs, draws = fitness.stages
+    _, logprobs, draws, _ = fitness.stages
     assert (fitness.passes, fitness.seeded, fitness.warnings) == (True, False, ())
     assert "prompts of 15 to 2200 ids" in logprobs.detail
     assert draws.cause.startswith("another sampler")
-    assert render_fitness(fitness).endswith("It would pass, on greedy requests only.")
+    assert "It would pass, on greedy requests only" in render_fitness(fitness)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ async def test_a_daemon_hears_the_quick_check_and_loads_no_torch(release, tmp_pa
     (pinned := tmp_path / "release.json").write_text(release.model_dump_json())
     async with playing(exchanges("honest")) as url:
         fitness = await quick_check(MinerSettings(state=tmp_path, release=pinned), url)
-    assert fitness.summary == "would pass, on greedy requests only"
+    assert fitness.summary.startswith("would pass, on greedy requests only")
     assert "prompts of 15 to 700 ids" in fitness.stages[1].detail
     daemon = "import sys, spellproof.miner.process, spellproof.miner.vllm.engine"
     command = [sys.executable, "-c", f"{daemon}; sys.exit('torch' in sys.modules)"]

@@ -18,7 +18,9 @@ from spellproof.miner.vllm import backend, completions
 from spellproof.miner.vllm.engine import VllmEngine
 from spellproof.miner.vllm.server import Server
 from spellproof.protocol import evidence
+from spellproof.protocol.grammar import Grammars
 from spellproof.protocol.identity import Identity
+from spellproof.protocol.lark import Lark
 from spellproof.protocol.messages import Cancel, Cause, End, Generate, Grant, Step
 from spellproof.protocol.sampling import Sampling
 from tests.miner.recorded import exchanges, served
@@ -168,7 +170,7 @@ async def test_a_huge_prompt_is_echoed_and_a_reply_that_stops_short_is_an_error(
 
     monkeypatch.setenv("VLLM_API_KEY", "secret")
     async with served(answer) as url:
-        server = Server(url, RELEASE, VOCABULARY.spellings)
+        server = Server(url, RELEASE, VOCABULARY)
         tokens = server.generate(asked)
         assert (await anext(tokens)).id == 9
         with pytest.raises(EngineError, match="after 1 of 8"):
@@ -276,3 +278,26 @@ async def test_a_server_that_hangs_behind_a_healthy_page_is_withdrawn(link, monk
     monkeypatch.setattr(backend, "SILENT_SECONDS", 60)
     server.pause_at = None
     await grant_of(peer, 4)
+
+
+@pytest.mark.parametrize(("properties", "outgrown"), [(600, True), (6, False)])
+async def test_grammar_that_outgrows_the_servers_parser_ends_the_turn(
+    release, vocabulary, properties, outgrown
+):
+    lark = Lark(Grammars(vocabulary.tokenizer_json, release))
+    wide = {"type": "object", "properties": {f"p{n}": {} for n in range(properties)}}
+    grammar = lark.grammar(lark.json({"type": "array", "items": wide}))
+    bracket = vocabulary.spellings.index(b"[")
+
+    async def fail_after_a_token(request):
+        assert (await request.json())["structured_outputs"] == {"grammar": grammar}
+        error = b'data: {"error": {"message": "Internal server error"}}\n\n'
+        return web.Response(body=b"data: " + event(bracket) + b"\n\n" + error)
+
+    async with served(fail_after_a_token) as url:
+        server, sent = Server(url, release, vocabulary), []
+        with contextlib.nullcontext() if outgrown else pytest.raises(EngineError):
+            async for token in server.generate(job([5], max_tokens=9, grammar=grammar)):
+                sent.append(token.id)
+        await server.close()
+    assert sent == [bracket, *[release.grammar_end_id] * outgrown]

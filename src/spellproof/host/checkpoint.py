@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from spellproof.host.files import read_text
 from spellproof.host.settings import describe
 from spellproof.protocol.faults import SetupError
-from spellproof.protocol.release import Precision, Release
+from spellproof.protocol.release import GrammarOptions, Precision, Release
 from spellproof.protocol.vocabulary import Vocabulary
 
 _SMALL_FILES = ["*.json", "*.jinja"]
@@ -68,6 +68,7 @@ class Checkpoint:
             raise SetupError(f"{self.name} is a quantised checkpoint, which cannot be audited")
         saved = config.get("dtype") or config.get("torch_dtype")
         context = next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None)
+        ends, eos = self._end_of_turn_ids(config), max(self._eos_ids(), default=None)
         try:
             release = Release(
                 repository=self.name,
@@ -79,7 +80,8 @@ class Checkpoint:
                 vocab_size=config.get("vocab_size", 0),
                 # Models with no position table, such as state-space ones, state no limit.
                 context_length=context or 2048,
-                end_of_turn_ids=self._end_of_turn_ids(config),
+                end_of_turn_ids=ends,
+                grammar=GrammarOptions(end_id=None if eos in ends[-1:] else eos),
             )
         except ValidationError as error:
             raise SetupError(f"config.json of {self.name}: {describe(error)}") from None
@@ -108,10 +110,14 @@ class Checkpoint:
         for source in (config, self.json("generation_config.json")):
             if (stated := source.get("eos_token_id")) is not None:
                 ids.update(stated if isinstance(stated, list) else [stated])
+        return tuple(sorted(ids | self._eos_ids()))
+
+    def _eos_ids(self) -> set[int]:
+        """The tokenizer's own end id, if it has one."""
         token = self.json("tokenizer_config.json").get("eos_token")
         spelling = token["content"] if isinstance(token, dict) else token
         added = self.json("tokenizer.json").get("added_tokens", [])
-        return tuple(sorted(ids | {entry["id"] for entry in added if entry["content"] == spelling}))
+        return {entry["id"] for entry in added if entry["content"] == spelling}
 
     def _weight_files(self) -> list[str]:
         return sorted(set(self.json(_WEIGHT_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]

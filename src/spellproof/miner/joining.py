@@ -78,6 +78,7 @@ def serve_line(url: str, checkpoint: Checkpoint, release: Release, settings: Min
         "kv-cache-dtype": "auto",
         "generation-config": "vllm",
         "logprobs-mode": "raw_logprobs",
+        "structured-outputs-config.backend": "guidance",
         "max-logprobs": TOP,
         "max-model-len": settings.longest_job(release),
         "max-num-seqs": settings.slots,

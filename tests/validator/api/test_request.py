@@ -209,6 +209,7 @@ async def test_field_that_we_cannot_honour_is_refused_by_name(api, path, fields)
         ({"messages": user([{"type": "text"}])}, "messages[0].content[0].text"),
         ({"messages": calling("{}", limits.MAX_TOOL_CALLS + 1)}, "messages"),
         ({"messages": calling("0," * (limits.MAX_JSON_VALUES // 2), 3)}, "messages"),
+        ({"messages": calling("[]" * limits.MAX_JSON_CONTAINERS, 3)}, "messages"),
         ({"prompt": ""}, "prompt"),
         ({"prompt": []}, "prompt"),
         ({"prompt": "a" + "\x04" * 200_000, "echo": True, "n": 128}, "echo"),
@@ -274,6 +275,20 @@ async def test_oversized_body_is_a_413(api, form):
         body = b"[" + b"0," * limits.MAX_JSON_VALUES + b"0]"
     response = await api.http.post(CHAT, data=io.BytesIO(body), headers=headers)
     assert (await refusal(api, response, 413))["code"] == "request_too_large"
+
+
+async def test_body_of_very_many_tiny_arrays_is_refused_unbuilt(api):
+    response = await api.post(junk=[[]] * limits.MAX_JSON_CONTAINERS)
+    assert "arrays and objects" in (await refusal(api, response, 413))["message"]
+
+
+@pytest.mark.parametrize("held", [{}, {"stream": True, "audit_first": True}])
+async def test_reply_that_is_held_whole_has_a_limit_on_its_logprobs(api, held):
+    asked = {"n": 100, "logprobs": True, "top_logprobs": 19}
+    error = await refusal(api, await api.post(**asked, **held, max_tokens=501))
+    assert error["param"] == "max_tokens"
+    assert (await api.order(**asked, **held)).choices[0].sampling.max_tokens == 500
+    await api.order(**asked, stream=True, max_tokens=501)
 
 
 async def test_body_that_never_arrives_is_a_408(api, monkeypatch):

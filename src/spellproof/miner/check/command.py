@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from spellproof.audit.trial_jobs import TEXTS, plain_tokenizer
 from spellproof.host.logs import printable, start_logging
 from spellproof.miner.check.diagnosis import compare_tokens, diagnose
+from spellproof.miner.check.masks import with_masks
 from spellproof.miner.check.rehearsal import QUICK_PROMPT, Generate, Result, rehearse
 from spellproof.miner.check.standard import Standard
 from spellproof.miner.engine import EngineError
@@ -34,7 +35,7 @@ def check_engines(settings: MinerSettings, *, quick: bool) -> list[Fitness]:
 
 async def check_server(url: str, standard: Standard, longest: int) -> Fitness:
     release = standard.release
-    server = Server(url, release, standard.checkpoint.vocabulary(release).spellings)
+    server = Server(url, release, standard.checkpoint.vocabulary(release))
     try:
         longest = min(longest, (await server.model()).max_model_len)
         tokens = await _compare_tokens(server, standard)
@@ -44,7 +45,8 @@ async def check_server(url: str, standard: Standard, longest: int) -> Fitness:
             if tokens.agrees:
                 raise
             raise EngineError(f"{error}. It has another tokenizer: {tokens.detail}") from None
-        return replace(diagnose(tokens, results, await server.cache_dtype()), engine=url)
+        fitness = diagnose(tokens, results, await server.cache_dtype())
+        return replace(await with_masks(fitness, server.generate, standard), engine=url)
     except EngineError as error:
         return Fitness(engine=url, passes=False, summary=f"would fail: {error}")
     finally:
@@ -88,6 +90,7 @@ async def _check_built_in(standard: Standard, settings: MinerSettings, longest: 
     try:
         longest = min(longest, engine.capacity.context_length)
         fitness = diagnose(tokens, await _rehearse(engine.generate, standard, longest), "auto")
+        fitness = await with_masks(fitness, engine.generate, standard)
     except EngineError as error:
         fitness = Fitness(passes=False, summary=f"would fail: {error}")
     finally:

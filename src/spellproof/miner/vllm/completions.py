@@ -71,6 +71,13 @@ def tokens_of(event: bytes, job: Job, spellings: list[bytes]) -> list[Token]:
         raise EngineError(f"the reply lacks token ids or their logprobs: {error}") from None
 
 
+def only_token(token_id: int, spellings: list[bytes]) -> Token:
+    """A token where the mask allows no other, which takes no model to score."""
+    top_ids = [(token_id + rank) % len(spellings) for rank in range(evidence.TOP)]
+    row = evidence.pack([0.0], [top_ids], [[0.0, *[evidence.BARRED] * (evidence.TOP - 1)]])
+    return Token(token_id, spellings[token_id], row)
+
+
 def _tokens(choice: _Choice, job: Job, spellings: list[bytes]) -> list[Token]:
     if choice.prompt_token_ids and choice.prompt_token_ids != [*job.prompt_ids, *job.resumed_ids]:
         raise EngineError("the server ran another prompt than it was sent")

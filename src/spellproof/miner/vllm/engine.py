@@ -32,7 +32,7 @@ class VllmEngine:
         # vLLM takes resumed ids for part of the prompt, which penalties and grammars do not count.
         self.capacity = Grant(0, self._longest, resumes=False)
         self._backends = [
-            Backend(Server(url, release, vocabulary.spellings), check, self._reckon)
+            Backend(Server(url, release, vocabulary), check, self._reckon)
             for url in settings.engine_urls
         ]
         self._on_change: OnChange = lambda notes: None

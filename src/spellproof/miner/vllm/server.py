@@ -1,5 +1,6 @@
 """A client of one vLLM server."""
 
+import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -13,9 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from spellproof.miner.engine import EngineError
 from spellproof.miner.vllm import completions
+from spellproof.protocol.grammar import Grammars
 from spellproof.protocol.job import Job, Token
 from spellproof.protocol.messages import MAX_FRAME_BYTES
 from spellproof.protocol.release import Release
+from spellproof.protocol.vocabulary import Vocabulary
 
 # vLLM reads its key from the same variable.
 KEY_VARIABLE = "VLLM_API_KEY"
@@ -48,10 +51,11 @@ class _Tokenized(Struct):
 class Server:
     """Every failure is an `EngineError`."""
 
-    def __init__(self, url: str, release: Release, spellings: list[bytes]) -> None:
+    def __init__(self, url: str, release: Release, vocabulary: Vocabulary) -> None:
         self.url = url
         self._release = release
-        self._spellings = spellings
+        self._spellings = vocabulary.spellings
+        self._grammars = Grammars(vocabulary.tokenizer_json, release)
 
     async def model(self) -> Model:
         return (await self._ask(_Models, "GET", "/v1/models")).data[0]
@@ -75,6 +79,22 @@ class Server:
 
     async def generate(self, job: Job) -> AsyncGenerator[Token, None]:
         """Closing the generator closes the connection, which is how vLLM hears of a cancel."""
+        written = [*job.resumed_ids]
+        try:
+            async with contextlib.aclosing(self._stream(job)) as tokens:
+                async for token in tokens:
+                    written.append(token.id)
+                    yield token
+        except EngineError:
+            # vLLM fails a request whose grammar outgrows its parser. The shared rule ends the turn.
+            if not (job.sampling.grammar and await asyncio.to_thread(self._gives_up, job, written)):
+                raise
+            yield completions.only_token(self._release.grammar_end_id, self._spellings)
+
+    def _gives_up(self, job: Job, written: list[int]) -> bool:
+        return bool(self._grammars.cursor(job.sampling.grammar, written, strict=True).failure)
+
+    async def _stream(self, job: Job) -> AsyncGenerator[Token, None]:
         stop_ids, room = job.stop_ids(self._release), job.room
         body = completions.request(job, self._release)
         async with self._request("POST", "/v1/completions", body, seconds=None) as response:

@@ -51,6 +51,8 @@ def constraint_of(
                 answer += f" | {calls.calls(lark, tools, parallel=offer.parallel)}"
     except ValueError as error:
         raise unsupported_schema(param, str(error)) from None
+    if model.vocabulary.dummy_prefix:  # such a model begins its text with a space
+        answer = f'" "? ({answer})'
     grammar = lark.grammar(answer, thinking)
     if len(grammar) > MAX_GRAMMAR_CHARS:
         raise unsupported_schema(param, f"it is over the limit of {MAX_GRAMMAR_CHARS} characters")

@@ -39,9 +39,10 @@ def thinking_after(prompt_ids: list[int], model: ServedModel) -> Thinking:
         return Thinking.NO
     opening, closing = model.release.grammar.reasoning_tags
     tail = b"".join(model.vocabulary.spellings[i] for i in prompt_ids[-_TAIL_TOKENS:]).rstrip()
-    if tail.endswith(closing.encode()):
-        return Thinking.NO
-    return Thinking.YES if tail.endswith(opening.encode()) else Thinking.MAYBE
+    if tail.endswith(opening.encode()):
+        return Thinking.YES
+    may_open = model.prompter.dialect.volunteers and not tail.endswith(closing.encode())
+    return Thinking.MAYBE if may_open else Thinking.NO
 
 
 def turn_rules(offer: Offer, thinking: Thinking, model: ServedModel) -> TurnRules | None:

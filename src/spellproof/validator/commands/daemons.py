@@ -16,7 +16,17 @@ from spellproof.validator.commands.shell import open_store
 from spellproof.validator.settings import LocalSettings, ValidatorSettings
 
 
-@with_settings(LocalSettings, "port", "state", "miners", "model", "host", "release", "audit_rate")
+@with_settings(
+    LocalSettings,
+    "port",
+    "state",
+    "miners",
+    "model",
+    "host",
+    "release",
+    "audit_rate",
+    "chat_template",
+)
 def local(settings: LocalSettings) -> None:
     """Run a validator and miners on this machine.
 

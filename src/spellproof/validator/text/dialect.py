@@ -34,6 +34,8 @@ class Dialect:
     arguments_as_text: bool = False  # the template takes a call's arguments as JSON in a string
     calls_as_content: bool = False  # it ignores `tool_calls`, and expects Hermes calls in the text
     reasons: bool = False
+    # The model may open its reasoning itself. The template of such a model knows the closing tag.
+    volunteers: bool = False
 
     @classmethod
     def of(
@@ -58,6 +60,7 @@ class Dialect:
             arguments_as_text=as_text,
             calls_as_content=calls is FORMATS["hermes"] and _WORD not in shown,
             reasons=tagged if reasoning == "auto" else reasoning == "on",
+            volunteers=reasoning == "on" or reasoning_tags[1] in template.source,
         )
 
 
