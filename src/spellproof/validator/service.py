@@ -1,6 +1,6 @@
 """What the HTTP layer asks of the network behind it."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -39,6 +39,10 @@ class Reply(Protocol):
     def __aiter__(self) -> AsyncIterator[Delivery]:
         """Ends when every choice has finished or was stopped. A miner's failure does not show
         here unless no other can continue, which raises `ValidatorFault`."""
+
+    def bypass(self, take: Callable[[Delivery], bool]) -> None:
+        """While the iterator is being waited on, offer deliveries to `take` first, which saves
+        waking a task for each token. Those that it declines come from the iterator, in order."""
 
     def stop(self, choice: int, tokens: int) -> None:
         """A stop string ended `choice` at its `tokens`-th token: cancel the miner, and bill that

@@ -92,6 +92,9 @@ class FakeService:
                 self.delivered += len(step.tokens)
                 yield step
 
+    def bypass(self, take):
+        pass
+
     def stop(self, choice, tokens):
         self.stops.append((choice, tokens))
 

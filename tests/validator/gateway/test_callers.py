@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections import Counter
 
+import aiohttp
 import pytest
 
 from spellproof.protocol.job import Job
@@ -50,6 +51,21 @@ async def test_text_is_what_the_ids_spell_streamed_or_not(tmp_path):
             await net.text(max_tokens=300, stream=True),
         )
     assert plain == streamed == spell(engine.token_ids(engine.jobs[0]))
+
+
+@pytest.mark.parametrize("version", [aiohttp.HttpVersion10, aiohttp.HttpVersion11])
+async def test_paced_stream_with_a_stop_and_two_choices_equals_the_plain_reply(tmp_path, version):
+    body = {"model": "m", "prompt": "a", "n": 2, "stop": "๒", "max_tokens": 99}
+    async with rig(tmp_path, scripted("ข้อ ๑ ถูก ข้อ ๒ ผิด", pace=200)) as net:
+        async with aiohttp.ClientSession(headers=net.client.headers, version=version) as client:
+            response = await client.post(f"{net.url}/v1/completions", json=body | {"stream": True})
+            choices = [chunk["choices"][0] async for chunk in events(response)]
+        plain = await net.ask(**body)
+        assert len({row.completion_tokens for row in net.rows("usage")}) == 1
+    assert len(choices) > 10
+    for index in range(2):
+        streamed = "".join(choice["text"] for choice in choices if choice["index"] == index)
+        assert streamed == plain["choices"][index]["text"] == "ข้อ ๑ ถูก ข้อ "
 
 
 async def test_seed_zero_reaches_the_miner_and_a_missing_seed_is_fresh(tmp_path):

@@ -13,11 +13,11 @@ from spellproof.validator.api.errors import answer_errors
 from spellproof.validator.api.limits import MAX_BODY_BYTES
 from spellproof.validator.api.model import Catalogue, ServedModel
 from spellproof.validator.api.plan import Plan
-from spellproof.validator.api.reply import CHAT, COMPLETIONS, Endpoint
+from spellproof.validator.api.reply import CHAT, COMPLETIONS, Endpoint, ReplyWriter
 from spellproof.validator.api.turn_reply import writer_for
 from spellproof.validator.api.warden import Warden
 from spellproof.validator.api.wire import Patience, Wire
-from spellproof.validator.service import Delivery, Order, Service
+from spellproof.validator.service import Delivery, Order, Reply, Service
 
 __all__ = ["Patience", "ServedModel", "make_app"]
 
@@ -55,7 +55,7 @@ class _Api:
         plan = await self._plan(endpoint, await read_body(request))
         options, constraint, grammars = plan.options, plan.constraint, plan.model.grammars
         if constraint:
-            await self._warden.admit(constraint, grammars)
+            await self._warden.admit(constraint, grammars, key)
         writer = writer_for(endpoint, plan)
         order = Order(
             id=writer.id,
@@ -72,6 +72,8 @@ class _Api:
                 deliveries: AsyncIterable[Delivery] = reply
                 if constraint:
                     deliveries = self._warden.follow(reply, constraint, grammars, writer.has_ended)
+                else:
+                    reply.bypass(partial(_send_at_once, writer, reply, wire))
                 async for delivery in deliveries:
                     if data := writer.add(delivery, reply):
                         await wire.send(data)
@@ -119,3 +121,9 @@ class _Api:
             return endpoint.plan(body, choose)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._planners, endpoint.plan, body, choose)
+
+
+def _send_at_once(writer: ReplyWriter, reply: Reply, wire: Wire, delivery: Delivery) -> bool:
+    if clear := wire.is_clear:
+        wire.send_now(writer.add(delivery, reply))
+    return clear

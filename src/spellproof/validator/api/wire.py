@@ -9,7 +9,7 @@ import contextlib
 from dataclasses import dataclass
 from time import monotonic
 
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
 from spellproof.validator.api.errors import error_response
 from spellproof.validator.api.plan import Options
@@ -44,6 +44,7 @@ class Wire:
         self._holding = options.audit_first
         self._held: list[bytes] = []
         self._response: web.StreamResponse | None = None
+        self._socket: asyncio.Transport | None = None
         self._sent_at = monotonic()
         self._timer: asyncio.TimerHandle | None = None
         self._filling: asyncio.Task[None] | None = None
@@ -54,6 +55,19 @@ class Wire:
             self._held.append(data)
         else:
             await (self._response or await self._open()).write(data)
+            self._sent_at = monotonic()
+            if self._request.version >= HttpVersion11:  # so the body comes in chunks
+                self._socket = self._request.transport
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether `send_now` may be used: a stream is under way, and its socket has taken all."""
+        socket = self._socket
+        return socket is not None and not (socket.get_write_buffer_size() or socket.is_closing())
+
+    def send_now(self, data: bytes) -> None:
+        if data and self._socket:
+            self._socket.write(b"%x\r\n%b\r\n" % (len(data), data))
             self._sent_at = monotonic()
 
     async def end(self, data: bytes) -> web.StreamResponse:

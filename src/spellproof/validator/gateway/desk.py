@@ -14,7 +14,7 @@ from spellproof.audit.verdict import Outcome
 from spellproof.protocol.faults import ValidatorFault
 from spellproof.validator.gateway.accounts import Accounts
 from spellproof.validator.gateway.network import POLL_SECONDS, Network
-from spellproof.validator.gateway.reply import LiveReply
+from spellproof.validator.gateway.reply import LiveReply, Pump
 from spellproof.validator.gateway.stream import Stream
 from spellproof.validator.policy.scrutiny import Urgency
 from spellproof.validator.receipts import receipt_of
@@ -33,6 +33,7 @@ class Desk:
         self._settings = settings
         self._network = network
         self._database = database
+        self._pump = Pump()
         self._handlers: dict[LiveReply, asyncio.Task[Any] | None] = {}
         self._concluding: set[asyncio.Task[StoreError | None]] = set()
 
@@ -56,7 +57,7 @@ class Desk:
         order = self._fitted(order)
         output = sum(choice.sampling.max_tokens for choice in order.choices)
         prices = self._network.offerings[order.release].settings.prices
-        reply = LiveReply(order, self._network.dispatcher, self._keep_unpaid)
+        reply = LiveReply(order, self._network.dispatcher, self._pump, self._keep_unpaid)
         self._handlers[reply] = asyncio.current_task()
         try:
             try:

@@ -15,17 +15,41 @@ from spellproof.validator.service import Delivery, Order
 from spellproof.validator.store.records import Ending
 
 
+class Pump:
+    """Moves the replies that changed, once the loop has read all that the links had. So a token is
+    never held back, and a gateway that is behind sends several in each write."""
+
+    def __init__(self) -> None:
+        self._due: list[LiveReply] = []
+
+    def add(self, reply: "LiveReply") -> None:
+        if not self._due:
+            asyncio.get_running_loop().call_soon(self._run)
+        self._due.append(reply)
+
+    def _run(self) -> None:
+        due, self._due = self._due, []
+        for reply in due:
+            reply.move()
+
+
 class LiveReply:
     def __init__(
-        self, order: Order, dispatcher: Dispatcher, on_unpaid: Callable[[Order, int, Stream], None]
+        self,
+        order: Order,
+        dispatcher: Dispatcher,
+        pump: Pump,
+        on_unpaid: Callable[[Order, int, Stream], None],
     ) -> None:
         self.order = order
         self.relays = [Relay(order, i, self, dispatcher) for i in range(len(order.choices))]
         self.unread_seconds = 0.0
+        self._pump = pump
         self._on_unpaid = on_unpaid
+        self._take: Callable[[Delivery], bool] | None = None
         self._unfinished = set(self.relays)  # as the caller sees it
         self._changed: dict[Relay, None] = {}  # a set that keeps its order
-        self._failure: CallerError | ValidatorFault | None = None
+        self._failure: Exception | None = None
         self._loop = asyncio.get_running_loop()
         self._wake: asyncio.Future[None] | None = None
 
@@ -69,6 +93,28 @@ class LiveReply:
             await self._change()
         raise StopAsyncIteration
 
+    def bypass(self, take: Callable[[Delivery], bool]) -> None:
+        self._take = take
+
+    def move(self) -> None:
+        """Hand new tokens straight to `take` if the handler is waiting, or else wake it."""
+        if self._wake is None or self._wake.done():
+            return  # it is busy, and will look when it comes back
+        try:
+            while self._take and self._changed:
+                relay = next(iter(self._changed))
+                if relay.finish or not relay.pending:
+                    break
+                if not self._take(Delivery(relay.index, relay.pending, None)):
+                    break
+                relay.pending = []
+                del self._changed[relay]
+        except Exception as error:  # noqa: BLE001 (the handler raises it)
+            self._failure = error
+            self.halt()
+        if self._changed or not self._unfinished:
+            self._wake_up()
+
     def stop(self, choice: int, tokens: int) -> None:
         relay = self.relays[choice]
         relay.stop()
@@ -93,7 +139,7 @@ class LiveReply:
 
     def on_change(self, relay: Relay) -> None:
         self._changed[relay] = None
-        self._wake_up()
+        self._pump.add(self)
 
     def on_unpaid(self, relay: Relay, stream: Stream) -> None:
         self._on_unpaid(self.order, relay.index, stream)
