@@ -7,12 +7,13 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from scripts.benchmarks.detection.traffic import Traffic
 from spellproof.audit.auditor import Auditor, judge
@@ -72,7 +73,11 @@ class Lab:
     def load(self, dtype: torch.dtype | None = None) -> PreTrainedModel:
         """In the release's own precision unless told, even where this CPU is slow at it."""
         dtype = dtype or getattr(torch, self.release.dtype)
-        return load_model(self.checkpoint.folder, dtype, best_device())
+        model = load_model(self.checkpoint.folder, dtype, best_device())
+        for layer in model.modules():
+            if isinstance(layer, Conv1D) and layer.weight.is_cpu:
+                layer.forward = partial(_accumulating_in_float32, layer)
+        return model
 
     @cached_property
     def _prompter(self) -> Prompter:
@@ -141,6 +146,11 @@ class Lab:
 
     def _path(self, name: str) -> Path:
         return private_folder(self.cache / f"{FORMAT}-{self.release.id[:12]}") / name
+
+
+def _accumulating_in_float32(layer: Conv1D, inputs: torch.Tensor) -> torch.Tensor:
+    """GPT-2's linear layer as a GPU computes it. torch's float16 one takes a CPU minutes."""
+    return (inputs.float() @ layer.weight.float() + layer.bias).to(inputs.dtype)
 
 
 class _Record:

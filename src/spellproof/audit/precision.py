@@ -22,6 +22,7 @@ class Precisions:
         self._stored = {weight: weight.data for weight in model.parameters()}
         self._small = sum(weight.numel() for weight in self._stored) <= _KEEP_CAST_WEIGHTS
         self._kept: dict[tuple[Tensor, torch.dtype], Tensor] = {}
+        self._widened: dict[Tensor, Tensor] = {}
         first = next(iter(self._stored))
         self._dtype, self._on_cpu = first.dtype, first.is_cpu
 
@@ -43,7 +44,8 @@ class Precisions:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             if self._on_cpu and not _has_fast_products(dtype):
-                stack.enter_context(_Float32Products())
+                keeps = self._small and not alter
+                stack.enter_context(_Float32Products(self._widen if keeps else Tensor.float))
             for layer in self._layers if alter or dtype != self._dtype else ():
                 stack.enter_context(layer.register_forward_pre_hook(cast))
                 stack.enter_context(layer.register_forward_hook(restore, always_call=True))
@@ -58,6 +60,16 @@ class Precisions:
         if (weight, dtype) not in self._kept:
             self._kept[weight, dtype] = stored.to(dtype)
         return self._kept[weight, dtype]
+
+    def _widen(self, weight: Tensor) -> Tensor:
+        """The weight as it is now, rounded perhaps, in float32."""
+        if not isinstance(weight, nn.Parameter) or weight.dtype == torch.float32:
+            return weight.float()
+        if weight.dtype == self._dtype:
+            return self._cast(weight, torch.float32)
+        if weight not in self._widened:
+            self._widened[weight] = weight.float()
+        return self._widened[weight]
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:
@@ -82,19 +94,24 @@ class _Float32Products(TorchFunctionMode):
     float32 kernel is twice as fast as the default one on AMD processors.
     """
 
+    def __init__(self, widen: Cast) -> None:
+        super().__init__()
+        self._widen = widen
+
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if func is linear and not kwargs:
-            return _product(*args)
+            inputs, weight, *bias = args
+            return _product(inputs, self._widen(weight), *bias)
         if func is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's linear layer
             bias, inputs, weight = args
-            return _product(inputs, weight.T, bias)
+            return _product(inputs, self._widen(weight).T, bias)
         return func(*args, **kwargs or {})
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    wide = (inputs.float(), weight.float(), None if bias is None else bias.float())
+    wide = (inputs.float(), weight, None if bias is None else bias.float())
     if torch.backends.mkldnn.is_available() and weight.is_contiguous() and inputs.numel():
         product: Tensor = torch.ops.mkldnn._linear_pointwise(*wide, "none", [], "")
     else:
