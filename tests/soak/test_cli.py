@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -63,6 +64,7 @@ def test_a_minute_of_real_miners_faults_and_a_late_cheat_passes(tmp_path):
     flags = "--duration 60 --cheats int4@5 --faults cut-link,kill-miner,restart-validator "
     flags += "--fault-seconds 2 --longest-prompt 400 --longest-reply 32 --backlog-limit 8"
     command = [sys.executable, "-m", "spellproof.soak", "run", "--out", tmp_path, *flags.split()]
+    command += ["--chat-template", Path(__file__).parents[2] / "docs/examples/hermes.jinja"]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
 

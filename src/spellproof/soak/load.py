@@ -39,7 +39,7 @@ class Load:
         self._journal = journal
         self._client = Client(http, target.api.url, f"{target.name}@{release.id}")
         self._vocabulary = target.checkpoint.vocabulary(release)
-        prompter = Prompter.load(target.checkpoint, release, None)
+        prompter = Prompter.load(target.checkpoint, release, settings.chat_template)
         self._checker = Checker(release, self._vocabulary, reasons=prompter.dialect.reasons)
         self._misses_from_receipts = target.operator is None
         self._kinds = traffic.chosen_kinds(settings.traffic, own_prompts=bool(own_prompts))
@@ -53,6 +53,7 @@ class Load:
             fragments=[i for i, each in spellings if each.decode(errors="ignore").encode() != each],
             vocab_size=release.vocab_size,
             own_prompts=own_prompts,
+            tools=bool(prompter.dialect.shows_tools and prompter.dialect.calls),
         )
         self._visits = itertools.count()
 

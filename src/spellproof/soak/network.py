@@ -68,6 +68,7 @@ class LocalNetwork:
         flags |= {"state": self._state, "registry": self._registry.path, "served_name": name}
         flags |= {"port": port, "operator_port": operator_port, "audit_workers": 0}
         flags |= {"audit_rate": settings.audit_rate, "stall_seconds": settings.stall_seconds}
+        flags |= {"chat_template": settings.chat_template}
         self.gateway = self._child("validator", "validator run", flags, settings.validator_flags)
         flags = {"state": self._state, "audit_threads": self._threads}
         flags |= {"calibration": settings.calibration or self._calibration_beside_release()}

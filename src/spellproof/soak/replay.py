@@ -18,15 +18,9 @@ from spellproof.soak.summary import UNFINISHED
 from spellproof.soak.traffic import Request
 
 # A replay takes these from the soak. It needs no others, and sends no other traffic.
-_SAME_NETWORK = (
-    "model",
-    "release",
-    "calibration",
-    "miner_flags",
-    "validator_flags",
-    "stall_seconds",
-)
-_SAME_VALIDATOR = ("model", "release", "url", "served_name")
+_SAME_MODEL = ("model", "release", "chat_template")
+_SAME_NETWORK = (*_SAME_MODEL, "calibration", "miner_flags", "validator_flags", "stall_seconds")
+_SAME_VALIDATOR = (*_SAME_MODEL, "url", "served_name")
 
 
 def find_miss(folder: Path, number: int) -> tuple[Started, Miss, Job]:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
@@ -55,6 +56,9 @@ class SoakSettings(Settings):
         None, description="A name on the hub, or a folder. [default: the validator's, or SmolLM2]"
     )
     release: Place | None = Field(None, description="The release file to try.")
+    chat_template: Place | None = Field(
+        None, description="A Jinja file in place of the model's. With --url: the validator's."
+    )
 
     url: Url | None = Field(None, description="A running validator. [default: start a network]")
     api_key: Key | None = Field(None, description="Its API key. Prefer SPELLPROOF_API_KEY.")
@@ -132,8 +136,8 @@ class SoakSettings(Settings):
 
     def for_record(self) -> dict[str, object]:
         """What was given, less the keys, in a form that works from any folder."""
-        files = {name: getattr(self, name) for name in ("release", "calibration", "prompts")}
+        files = {name: path for name, path in self if isinstance(path, Path)}
         given = self.model_dump(
             mode="json", exclude_unset=True, exclude={"api_key", "operator_key"}
         )
-        return given | {name: str(path.resolve()) for name, path in files.items() if path}
+        return given | {name: str(path.resolve()) for name, path in files.items()}
