@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from spellproof.miner.engine import EngineError
 from spellproof.soak.scripted import ScriptedEngine
-from tests.validator.rig import events, model, rig, scripted, until
+from tests.validator.rig import events, model, prove, rig, scripted, until
 
 CEILING = "between **⌈m/2⌉** and **m** children"
 
@@ -80,6 +80,8 @@ async def test_failover_at_any_token_loses_and_repeats_nothing_even_inside_a_cha
     engines = failing(script)
     async with rig(tmp_path, *engines) as net:
         for at in range(len(model().prompter.text(CEILING + "</answer>"))):
+            for miner in net.miners:  # or so many misses would bring probation
+                prove(net.database, miner.identity.address, passes=10)
             for engine in engines:
                 engine.at = at
                 engine.jobs.clear()

@@ -113,6 +113,8 @@ class Wire:
 
     async def _open(self) -> web.StreamResponse:
         self._response = web.StreamResponse(headers=self._headers)
+        if self._request.version < HttpVersion11:  # with no chunks, only closing ends the body
+            self._response.force_close()
         await self._response.prepare(self._request)
         return self._response
 
