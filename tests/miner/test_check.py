@@ -17,10 +17,12 @@ from spellproof.audit.vectors import RecordedReference, Trial, read_vectors, shi
 from spellproof.host.listener import free_port
 from spellproof.miner.check.command import check_server, render_fitness
 from spellproof.miner.check.diagnosis import compare_tokens, diagnose
+from spellproof.miner.check.masks import compare_masks
 from spellproof.miner.check.rehearsal import LONG_PROMPT, rehearse
 from spellproof.miner.check.standard import Standard
 from spellproof.miner.fitness import Stage, quick_check
 from spellproof.miner.settings import MinerSettings
+from spellproof.miner.vllm.server import Server
 from spellproof.protocol.faults import SetupError
 from spellproof.protocol.transcript import Transcript
 from spellproof.soak.cheats.weights import int4, quantised
@@ -43,10 +45,26 @@ def check(checkpoint, release, tmp_path):
 async def test_a_real_server_with_its_own_sampler_passes_for_greedy_requests(check):
     fitness = await check(exchanges("honest"))
     _, logprobs, draws, _ = fitness.stages
+    assert fitness.constrains
     assert (fitness.passes, fitness.seeded, fitness.warnings) == (True, False, ())
     assert "prompts of 15 to 2200 ids" in logprobs.detail
     assert draws.cause.startswith("another sampler")
-    assert "It would pass, on greedy requests only" in render_fitness(fitness)
+    assert render_fitness(fitness).endswith("It would pass, on greedy requests only.")
+
+
+@pytest.mark.parametrize(("which", "cause"), [(-2, "backend guidance"), (-1, "--reasoning-parser")])
+async def test_a_server_that_leaves_a_reply_unmasked_is_offered_no_grammar(
+    checkpoint, release, vocabulary, which, cause
+):
+    recording = exchanges("honest")
+    free = next(each for each in recording if each["path"] == "/v1/completions")
+    recording[which]["response"] = free["response"].replace('"prompt_token_ids"', '"other"')
+    async with playing(recording) as url:
+        server = Server(url, release, vocabulary)
+        masks = await compare_masks(server.generate, checkpoint, release)
+        await server.close()
+    assert "where the grammar bars it" in masks.detail
+    assert (masks.agrees, cause in masks.cause) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +93,7 @@ async def test_a_daemon_hears_the_quick_check_and_loads_no_torch(release, tmp_pa
     (pinned := tmp_path / "release.json").write_text(release.model_dump_json())
     async with playing(exchanges("honest")) as url:
         fitness = await quick_check(MinerSettings(state=tmp_path, release=pinned), url)
-    assert fitness.summary.startswith("would pass, on greedy requests only")
+    assert fitness.summary == "would pass, on greedy requests only"
     assert "prompts of 15 to 700 ids" in fitness.stages[1].detail
     daemon = "import sys, spellproof.miner.process, spellproof.miner.vllm.engine"
     command = [sys.executable, "-c", f"{daemon}; sys.exit('torch' in sys.modules)"]

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from spellproof.protocol.faults import CallerError, ValidatorFault
 from spellproof.protocol.grammar import Cursor, Grammars
@@ -30,16 +31,18 @@ class Warden:
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(_AT_ONCE, "warden")
         self._trials = asyncio.Semaphore(_AT_ONCE)
+        # One trial at a time for each API key, so that no caller can keep the others' waiting.
+        self._turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
         self._objections: OrderedDict[bytes, str] = OrderedDict()
 
-    async def admit(self, constraint: Constraint, grammars: Grammars) -> None:
+    async def admit(self, constraint: Constraint, grammars: Grammars, key: int) -> None:
         """Raises `CallerError` unless every honest engine can start on the grammar."""
-        key = hashlib.sha256((grammars.release.id + constraint.grammar).encode()).digest()
-        if (objection := self._objections.get(key)) is None:
-            async with self._trials:
-                if (objection := self._objections.get(key)) is None:
+        digest = hashlib.sha256((grammars.release.id + constraint.grammar).encode()).digest()
+        if (objection := self._objections.get(digest)) is None:
+            async with self._turns.setdefault(key, asyncio.Lock()), self._trials:
+                if (objection := self._objections.get(digest)) is None:
                     objection = await self._object_to(constraint.grammar, grammars)
-                    self._objections[key] = objection
+                    self._objections[digest] = objection
             if len(self._objections) > _TRIALS_REMEMBERED:
                 self._objections.popitem(last=False)
         if objection:
@@ -103,11 +106,13 @@ async def _try_compiling(grammar: str) -> str:
     finally:
         with contextlib.suppress(ProcessLookupError):
             child.kill()
-    if (status := await child.wait()) > 0:
+    if await child.wait() > 0:
         raise RuntimeError(f"a grammar's trial could not run: {complaints[-500:]!r}")
-    if status or complaints:  # it was killed at one of its limits, or llguidance panicked
+    if not said.startswith(
+        trial.DONE
+    ):  # it was killed at one of its limits, or llguidance panicked
         return f"{_TOO_COMPLEX} to compile in {trial.CPU_SECONDS} s"
-    cause = _CAUSE.match(said.decode(errors="replace").strip())
+    cause = _CAUSE.match(said.removeprefix(trial.DONE).decode(errors="replace").strip())
     return cause[1] if cause else ""
 
 
