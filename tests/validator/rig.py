@@ -169,8 +169,12 @@ class Rig:
     def rows(self, table: str) -> list:
         return self.database.read(lambda db: db.execute(select(getattr(schema, table))).all())
 
+    def served(self) -> list:
+        """The work for callers, without probes."""
+        return [row for row in self.rows("work") if row.reply]
+
     def misses(self) -> list[str]:
-        return [row.miss for row in self.rows("work") if row.miss]
+        return [row.miss for row in self.served() if row.miss]
 
     def standing(self, miner) -> Standing:
         standings = self.database.read(log.read_standings)

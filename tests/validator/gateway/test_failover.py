@@ -18,8 +18,9 @@ class Failing(ScriptedEngine):
     how = "raise"
 
     async def generate(self, job):
-        self.jobs.append(job)
-        fails = len(self.jobs) == 1
+        if fails := job.prompt_ids == model().prompter.text("Hello"):  # a miss also brings probes
+            self.jobs.append(job)
+            fails = len(self.jobs) == 1
         async with aclosing(super().generate(job)) as tokens:
             sent = 0
             async for token in tokens:
@@ -93,7 +94,7 @@ async def test_failover_is_billed_once_and_each_miner_answers_for_its_own_part(t
     async with rig(tmp_path, *failing(None, at=6)) as net:
         reply = await net.ask(max_tokens=16)
         (usage,) = net.rows("usage")
-        missed, continued = net.rows("work")
+        missed, continued = net.served()
     assert (usage.prompt_tokens, usage.completion_tokens) == (1, 16)
     assert reply["usage"]["completion_tokens"] == 16
     assert missed.miner != continued.miner
@@ -136,7 +137,7 @@ async def test_draining_miner_hands_back_its_stream_with_no_miss_and_is_paid(tmp
         await leaving.drain(0.2)
         await leaving.__aexit__()
         assert (await asking)["usage"]["completion_tokens"] == 40
-        handed_back, rest = net.rows("work")
+        handed_back, rest = net.served()
         assert (net.misses(), net.standing(leaving)) == ([], before)
         assert handed_back.miner == leaving.identity.address
         assert handed_back.output_tokens + rest.output_tokens == 40
