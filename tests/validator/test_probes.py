@@ -29,7 +29,7 @@ def test_probes_never_repeat(prompter, release):
 def test_probes_use_every_setting_and_now_and_then_a_long_prompt(prompter, release):
     made = probes(prompter, release, 600)
     used = {name for _, sampling in made for name in msgspec.to_builtins(sampling)}
-    assert used == set(Sampling.__struct_fields__)
+    assert used == set(Sampling.__struct_fields__) - {"grammar"}  # which takes a served model
     assert any(sampling.seed < 2**32 for _, sampling in made)
     lengths = sorted(len(ids) for ids, _ in made)
     assert lengths[300] < 100 < 2000 < lengths[-1]

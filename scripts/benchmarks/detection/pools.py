@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import gc
 import pickle
 import sys
 import time
@@ -110,7 +111,9 @@ class Lab:
             finally:
                 await engine.close()
 
-        return asyncio.run(answer_all())
+        responses = asyncio.run(answer_all())
+        gc.collect()  # or the engine, its model and its cache would linger
+        return responses
 
     def pool(
         self, name: str, make: Callable[[], Sequence[Response]], chats: int | None = None

@@ -24,10 +24,10 @@ from spellproof.protocol.transcript import Transcript
 
 log = logging.getLogger(__name__)
 
-# On a known-good transcript, float32 on other hardware moves the readings by a thousandth of the
-# typical sway. This allows a twentieth.
+# How far a known-good transcript's readings may move, as a share of the typical sway. float32 has
+# 13 more bits than either 16-bit type, so other hardware should move them far less.
 _EXACT_DRIFT = 0.05
-# Another rounding moves the median sway of a short transcript by about 7%.
+# And its median sway, as a factor: about five standard errors of a median over 24 positions.
 _SWAY_DRIFT = 1.4
 
 _BROKEN = "the reference failed its self-test on the calibration's known-good transcripts"

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from spellproof.audit.readings import NEIGHBOURS, Claims, Distance, Floats, Floor, Readings
 from spellproof.audit.reference import Reference
-from spellproof.audit.replay import Bounds, Draw
-from spellproof.protocol.draw import cutoff, gumbel, score
+from spellproof.audit.replay import replay
 from spellproof.protocol.evidence import BARRED, TOP
 from spellproof.protocol.grammar import barred
-from spellproof.protocol.sampling import LOWEST_TEMPERATURE, UNSEEDED
+from spellproof.protocol.sampling import LOWEST_TEMPERATURE
 from spellproof.protocol.transcript import Transcript
 
 # With the plain pass, five in all: enough to find every unstable position that was measured.
@@ -30,11 +29,6 @@ _LOGPROB_BOUND = 1e4
 # The logit of a token that a grammar bars. No penalty brings it near another, and unlike minus
 # infinity it can be subtracted from itself.
 _BARRED_LOGIT = -1e30
-
-# In a replay on the miner's own logprobs, the tokens that it did not list may be off by this many
-# logits, and by this many times its worst listed error. The replay on the reference binds them.
-_UNLISTED_ERROR = 1.0
-_UNLISTED_FACTOR = 3.0
 
 
 class Examination:
@@ -164,85 +158,16 @@ class Examination:
                 found["logprobs"] = (at_listed - normaliser).clamp_(min=BARRED)
                 reported = self._reported[tokens] + normaliser
                 reported.masked_fill_(at_listed == _BARRED_LOGIT, _BARRED_LOGIT)
-                found |= self._replay(tokens, reply, reported)
+                seen = self.ids[: self._start + tokens.stop - 1]
+                prompt_length = len(self._transcript.prompt_ids)
+                found |= replay(self._sampling, seen, prompt_length, reply, listed, reported)
             for name, tensor in found.items():
                 parts.setdefault(name, []).append(tensor)
         return {name: torch.cat(tensors) for name, tensors in parts.items()}
 
-    def _replay(self, tokens: slice, logits: Tensor, reported: Tensor) -> dict[str, Tensor]:
-        """Replay the draws on the exact `logits`, and on the miner's [tokens, TOP + 1]."""
-        sampling, listed = self._sampling, self._listed[tokens]
-        prompt_length, chosen = len(self._transcript.prompt_ids), listed[:, -1]
-        seen = self._start + tokens.start  # how many ids the first row has seen
-        ids = self.ids[: seen + len(logits) - 1]
-        replayable = sampling.greedy or sampling.seed != UNSEEDED
-        noise = logits.new_zeros(()).expand_as(logits)
-        if replayable and not sampling.greedy:
-            positions = torch.arange(seen - 1, len(ids), device=logits.device)
-            columns = torch.arange(logits.shape[1], device=logits.device)
-            noise = gumbel(sampling.seed, positions, columns)
-
-        def race(logits: Tensor) -> Tensor:
-            scores = score(logits, sampling, ids, prompt_length)
-            if sampling.greedy:
-                return scores
-            dropped = scores < cutoff(scores, sampling)[:, None]
-            return scores.add_(noise).masked_fill_(dropped, -math.inf)
-
-        def draw(row: int) -> Draw:
-            known = noise[row] if replayable else None
-            return Draw(sampling, ids[: seen + row], prompt_length, known, int(chosen[row]))
-
-        def unexplained(totals: Tensor) -> list[int]:
-            at_chosen = totals.gather(1, chosen[:, None])[:, 0]
-            lost = at_chosen < totals.amax(1) if replayable else at_chosen.isinf()
-            return [int(row) for row in lost.nonzero()]
-
-        totals = race(logits)
-        best = totals.topk(2)
-        kept = totals.gather(1, chosen[:, None])[:, 0].isfinite()
-        margin, own_margin = logits.new_zeros(2, len(logits))
-        for row in unexplained(totals):
-            margin[row] = draw(row).margin(_around(logits[row]))
-
-        reported = torch.where(reported.isnan(), logits.gather(1, listed), reported)
-        own = logits.clamp(max=reported[:, :TOP].amin(1, keepdim=True)).scatter_(
-            1, listed, reported
-        )
-        for row in unexplained(race(own)):
-            stated = ~self._reported[tokens][row].isnan()
-            bounds = _around_report(logits[row], listed[row, stated], reported[row, stated])
-            own_margin[row] = draw(row).margin(bounds)
-
-        lead = (best.values[:, 0] - best.values[:, 1]) * (sampling.temperature or 1)
-        return {
-            "winner": best.indices[:, 0],
-            "runner_up": best.indices[:, 1],
-            "lead": lead if replayable else torch.full_like(lead, math.inf),
-            "flipped": kept & (chosen != best.indices[:, 0]) & replayable,
-            "duel_logits": logits.gather(1, torch.stack([chosen, best.indices[:, 0]], dim=1)),
-            "margin": margin,
-            "own_margin": own_margin,
-        }
-
 
 def _in_parts(logits: Tensor) -> tuple[Tensor, ...]:
     return logits.split(max(1, _CPU_LOGITS // logits.shape[1])) if logits.is_cpu else (logits,)
-
-
-def _around(logits: Tensor) -> Bounds:
-    return lambda error: (logits - error, logits + error)
-
-
-def _around_report(logits: Tensor, ids: Tensor, reported: Tensor) -> Bounds:
-    """Bounds on the miner's own logits: tight at the `ids` that it listed, and loose elsewhere."""
-    loose = _UNLISTED_ERROR + _UNLISTED_FACTOR * (reported - logits[ids]).abs().max()
-    ceiling = reported[:TOP].min()
-    low, high = (logits - loose).clamp_(max=ceiling), (logits + loose).clamp_(max=ceiling)
-    return lambda error: (
-        low.index_put((ids,), reported) - error,
-        high.index_put((ids,), reported) + error,
-    )
 
 
 def _reported_logprobs(transcript: Transcript) -> Tensor:

@@ -16,8 +16,8 @@ MEASURES: tuple[Measure, ...] = ("shape", "level")
 # model is chaotic there. Ordinary text reaches about 5.
 UNSTABLE_SWAY = 6.0
 
-# Later positions can raise a position's unit by no more than this factor. Otherwise a miner could
-# hide a forced token behind the chaos that the token itself sets off.
+# Later positions can raise a position's unit by this factor, but never make it unstable. Otherwise
+# a miner could hide a forced token behind the chaos that the token itself sets off.
 _HINDSIGHT = 3.0
 
 # Stands in for infinity where that could be multiplied by zero.

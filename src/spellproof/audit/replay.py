@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from spellproof.protocol.draw import score
-from spellproof.protocol.sampling import Sampling
+from spellproof.protocol.draw import cutoff, gumbel, score
+from spellproof.protocol.evidence import TOP
+from spellproof.protocol.sampling import UNSEEDED, Sampling
 
 # Margins are searched between these, in logits, to within 6%. The least is ten times the float32
 # rounding of a logit of 100; no model's logits span the greatest.
@@ -22,6 +23,11 @@ _HALVINGS = 8
 
 # An engine sums the probabilities for top-p in float32, over the whole vocabulary.
 _SHARE_ERROR = 1e-4
+
+# In a replay on the miner's own logprobs, the tokens that it did not list may be off by this many
+# logits, and by this many times its worst listed error. The replay on the reference binds them.
+_UNLISTED_ERROR = 1.0
+_UNLISTED_FACTOR = 3.0
 
 # The lowest and the highest logits [vocab], if each may be off by so much.
 Bounds = Callable[[float], tuple[Tensor, Tensor]]
@@ -62,6 +68,83 @@ class Draw:
         # Truncation keeps by score, so if any rival is surely kept, the highest is.
         rival = int(low.masked_fill(~rivals, -math.inf).argmax())
         return not _surely_kept(rival, low, high, self.sampling)
+
+
+def replay(
+    sampling: Sampling,
+    ids: Sequence[int],
+    prompt_length: int,
+    logits: Tensor,  # [tokens, vocab], exact; the last row follows all of `ids`
+    listed: Tensor,  # [tokens, TOP + 1]: the miner's top ids, and then its chosen token
+    reported: Tensor,  # [tokens, TOP + 1]: its logits for them, NaN where it stated none
+) -> dict[str, Tensor]:
+    """Replay consecutive draws on the exact logits and on the miner's own. The keys are fields of
+    `Claims`, with the exact logits of the chosen token and the winner."""
+    chosen = listed[:, -1]
+    seen = len(ids) - len(logits) + 1  # how many ids the first row has seen
+    replayable = sampling.greedy or sampling.seed != UNSEEDED
+    noise = logits.new_zeros(()).expand_as(logits)
+    if replayable and not sampling.greedy:
+        positions = torch.arange(seen - 1, len(ids), device=logits.device)
+        columns = torch.arange(logits.shape[1], device=logits.device)
+        noise = gumbel(sampling.seed, positions, columns)
+
+    def race(logits: Tensor) -> Tensor:
+        scores = score(logits, sampling, ids, prompt_length)
+        if sampling.greedy:
+            return scores
+        dropped = scores < cutoff(scores, sampling)[:, None]
+        return scores.add_(noise).masked_fill_(dropped, -math.inf)
+
+    def draw(row: int) -> Draw:
+        known = noise[row] if replayable else None
+        return Draw(sampling, ids[: seen + row], prompt_length, known, int(chosen[row]))
+
+    def unexplained(totals: Tensor) -> list[int]:
+        at_chosen = totals.gather(1, chosen[:, None])[:, 0]
+        lost = at_chosen < totals.amax(1) if replayable else at_chosen.isinf()
+        return [int(row) for row in lost.nonzero()]
+
+    totals = race(logits)
+    best = totals.topk(2)
+    kept = totals.gather(1, chosen[:, None])[:, 0].isfinite()
+    margin, own_margin = logits.new_zeros(2, len(logits))
+    for row in unexplained(totals):
+        margin[row] = draw(row).margin(_around(logits[row]))
+
+    unstated = reported.isnan()
+    reported = torch.where(unstated, logits.gather(1, listed), reported)
+    own = logits.clamp(max=reported[:, :TOP].amin(1, keepdim=True)).scatter_(1, listed, reported)
+    for row in unexplained(race(own)):
+        stated = ~unstated[row]
+        bounds = _around_report(logits[row], listed[row, stated], reported[row, stated])
+        own_margin[row] = draw(row).margin(bounds)
+
+    lead = (best.values[:, 0] - best.values[:, 1]) * (sampling.temperature or 1)
+    return {
+        "winner": best.indices[:, 0],
+        "runner_up": best.indices[:, 1],
+        "lead": lead if replayable else torch.full_like(lead, math.inf),
+        "flipped": kept & (chosen != best.indices[:, 0]) & replayable,
+        "duel_logits": logits.gather(1, torch.stack([chosen, best.indices[:, 0]], dim=1)),
+        "margin": margin,
+        "own_margin": own_margin,
+    }
+
+
+def _around(logits: Tensor) -> Bounds:
+    return lambda error: (logits - error, logits + error)
+
+
+def _around_report(logits: Tensor, ids: Tensor, reported: Tensor) -> Bounds:
+    """Bounds on the miner's own logits: tight at the `ids` that it listed, and loose elsewhere."""
+    loose = _UNLISTED_ERROR + _UNLISTED_FACTOR * (reported - logits[ids]).abs().max()
+    ceiling = reported[:TOP].min()
+    low, high = (logits - loose).clamp_(max=ceiling), (logits + loose).clamp_(max=ceiling)
+    return lambda error: (
+        low.index_put((ids,), reported) - error,
+        high.index_put((ids,), reported) + error,
+    )
 
 
 def _possibly_kept(token: int, low: Tensor, high: Tensor, sampling: Sampling) -> bool:
