@@ -33,10 +33,11 @@ def clock(seconds: float) -> str:
     return f"{'-' * (seconds <= -0.5)}{hours}:{rest:02}"
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, whole: int = 0) -> Table:
+    """The first `whole` columns are never folded, however narrow the terminal."""
     made = Table(box=None, header_style="dim", pad_edge=False)
-    for name in header:
-        made.add_column(Text(printable(name)), overflow="fold")
+    for number, name in enumerate(header):
+        made.add_column(Text(printable(name)), overflow="fold", no_wrap=number < whole)
     for row in rows:
         made.add_row(*(Text(printable(str(cell)), _TONES.get(str(cell), "")) for cell in row))
     return made
@@ -94,7 +95,7 @@ class LiveView:
         ]
         if rows:
             header = ["miner", "runs", "standing", "audits", "ratio", "misses", ""]
-            self._console.print("", table(header, rows))
+            self._console.print("", table(header, rows, whole=3))
         self.say("")
         self.say(
             f"{summary.headline}: {summary.requests} requests in {clock(summary.seconds)}, "

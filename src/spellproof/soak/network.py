@@ -52,7 +52,8 @@ class LocalNetwork:
         self._state = private_folder(self._folder / "validator")
         self._registry = FileRegistry(self._folder / "registry.toml")
         self._release_file = self._folder / "release.json"
-        self._threads = max(1, (os.cpu_count() or 1) // (settings.honest + 1))
+        models = settings.honest + len(settings.plots) + 1  # with the audit's
+        self._threads = max(1, (os.cpu_count() or 1) // models)
         self._held_down: set[str] = set()
         write_private(self._release_file, release.model_dump_json(indent=2).encode())
 
