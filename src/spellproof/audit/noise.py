@@ -59,7 +59,7 @@ class Noise:
         # One token's error reaches about twice the root mean square over twenty.
         stray = _worst([each.stray for each in passes]) / 2
         offset = _worst([each.offset for each in passes])
-        steady = (sway < unstable) & np.isfinite(floor.level + stray)
+        steady = (so_far < unstable) & np.isfinite(floor.level + stray)
         return cls(
             floor=floor,
             steady=steady,
