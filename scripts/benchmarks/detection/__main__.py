@@ -25,9 +25,11 @@ from scripts.benchmarks.detection.pools import Lab, Scored
 from scripts.benchmarks.detection.strikes import (
     GIVE_UP_TOKENS,
     nearest_to_a_strike,
+    remembering,
     tokens_to_strike,
 )
 from spellproof.audit.calibration import read_calibration, shipped_calibration
+from spellproof.audit.sequential import HONEST_FLAG_RATE
 from spellproof.audit.verdict import Outcome
 from spellproof.host.checkpoint import Checkpoint, read_release
 from spellproof.host.program import command_line, run_command_line
@@ -58,11 +60,11 @@ def main(
     honest = [scored for pool in pools.values() for scored in pool]
     ours_and_peers = detectors(honest)
     met = _report_honest("Honest run", pools | {"all": honest})
-    flagged = sum(scored.as_probe.outcome is Outcome.SUSPECT for scored in honest)
-    met &= (
-        flagged < 0.01 * len(honest)
-        and nearest_to_a_strike((scored.as_probe for scored in honest), probe=True) < 1
+    as_probes = [scored.as_probe for scored in honest]
+    met &= sum(each.outcome is Outcome.SUSPECT for each in as_probes) < HONEST_FLAG_RATE * len(
+        honest
     )
+    met &= nearest_to_a_strike(as_probes, probe=True) < 1
 
     if release:
         cheaters = {name: brief_cheater(lab, name) for name in BRIEF_CHEATS}
@@ -132,8 +134,8 @@ def _report_cheats(
     for name, miner in cheaters.items():
         trials = {}
         for label, detect in detecting.items():
-            rng = random.Random(name)
-            trials[label] = sorted(tokens_to_strike(miner, detect, rng) for _ in range(TRIALS))
+            rng, recall = random.Random(name), remembering(detect)
+            trials[label] = sorted(tokens_to_strike(miner, recall, rng) for _ in range(TRIALS))
         medians[name] = {label: statistics.median(each) for label, each in trials.items()}
         ratio = statistics.median(each.as_probe.ratio or 1.0 for each in miner.callers.false)
         counts = [*medians[name].values(), trials["Spellproof"][TRIALS * 9 // 10]]

@@ -6,12 +6,25 @@ from collections.abc import Iterable
 
 from scripts.benchmarks.detection.cheats import Cheater
 from scripts.benchmarks.detection.detectors import Detector
+from scripts.benchmarks.detection.pools import Scored
 from spellproof.audit.sequential import Suspicion
 from spellproof.audit.verdict import Verdict
 from spellproof.validator.policy.scrutiny import probes_wanted
 from spellproof.validator.policy.standing import Judged, Standing
 
 GIVE_UP_TOKENS = 20_000
+
+
+def remembering(detect: Detector) -> Detector:
+    """For trials that draw the same responses again and again, while their pools live."""
+    known: dict[tuple[int, bool], Verdict] = {}
+
+    def recall(scored: Scored, probe: bool) -> Verdict:
+        if (key := (id(scored), probe)) not in known:
+            known[key] = detect(scored, probe)
+        return known[key]
+
+    return recall
 
 
 def tokens_to_strike(cheater: Cheater, detect: Detector, rng: random.Random) -> float:
