@@ -1,5 +1,9 @@
 """Constrained replies of the real engine, under the real audit."""
 
+import asyncio
+
+import openai
+import pydantic
 import pytest
 from msgspec.structs import replace
 
@@ -10,7 +14,11 @@ from spellproof.protocol.job import Job
 from spellproof.protocol.lark import Lark
 from spellproof.protocol.sampling import Sampling
 from spellproof.soak.cheats import CHEATS, Rig
+from spellproof.validator.gateway.offering import Offering
+from spellproof.validator.worker import Worker
 from tests.audit.forge import first
+from tests.validator.api.dialects import TEMPLATES, under
+from tests.validator.rig import KEY, model, rig
 
 pytestmark = pytest.mark.model
 
@@ -86,3 +94,38 @@ def test_cheaper_model_is_caught_under_a_grammar(lab, auditor, job):
     assert Check.FINGERPRINT in [
         each.check for each in auditor.audit(transcript, probe=True).findings
     ]
+
+
+class Weather(pydantic.BaseModel):
+    city: str = pydantic.Field(max_length=12)
+
+
+async def test_tool_loop_runs_with_a_forced_call_and_passes_its_audits(lab, auditor, tmp_path):
+    async with (
+        rig(
+            tmp_path,
+            lab.rig.engine(),
+            start=False,
+            audit_rate=1,
+            stall_seconds=120,
+            slowest_output=0.01,
+        ) as network,
+    ):
+        network.offerings = [Offering(network.settings, under(model(), TEMPLATES["hermes"]))]
+        network.worker = Worker(network.database, lab.release, auditor)
+        await network.start()
+        messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+        asked = {"model": "m", "temperature": 0, "tools": [openai.pydantic_function_tool(Weather)]}
+        async with openai.AsyncOpenAI(base_url=f"{network.url}/v1", api_key=KEY) as client:
+            named = {"type": "function", "function": {"name": "Weather"}}
+            reply = await client.chat.completions.parse(
+                messages=messages, tool_choice=named, **asked
+            )
+            [call] = reply.choices[0].message.tool_calls
+            assert call.function.parsed_arguments == Weather(city="Oslo")
+            result = {"role": "tool", "tool_call_id": call.id, "content": "Snow."}
+            messages += [reply.choices[0].message, result]
+            reply = await client.chat.completions.create(messages=messages, max_tokens=4, **asked)
+            assert reply.choices[0].message.content
+        assert await asyncio.to_thread(network.audit_all) == 2
+        assert {row.kind for row in network.rows("events")} == {"pass"}

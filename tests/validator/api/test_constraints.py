@@ -10,6 +10,7 @@ from spellproof.protocol.grammar import barred
 from spellproof.validator import agents
 from spellproof.validator.api import limits
 from spellproof.validator.api.plan import plan_chat
+from spellproof.validator.probes import ProbeMaker
 from tests.validator.api.dialects import tool
 from tests.validator.api.fake import CHAT, COMPLETIONS, HELLO, events, running, say, token
 
@@ -159,3 +160,17 @@ async def test_grammar_given_up_in_mid_reply_is_the_callers_error_and_no_dispute
         "unsupported_schema",
     )
     assert (len(api.service.stops), api.service.disputes) == (1, [])
+
+
+@pytest.mark.parametrize("constrains", [True, False])
+def test_some_probes_carry_grammars_where_the_miner_takes_them(dialects, constrains):
+    model = dialects("hermes")
+    maker = ProbeMaker(model.prompter, model.release, random.Random(0), model)
+    probes = [
+        maker.make(short=True, context_length=1024, seeded=True, constrains=constrains)
+        for _ in range(100)
+    ]
+    grammars = [sampling.grammar for _, sampling in probes if sampling.grammar]
+    assert {"tool_call" in each for each in grammars} == ({True, False} if constrains else set())
+    assert len(grammars) < 35
+    assert not any(model.grammars.cursor(each, strict=True).failure for each in grammars)
