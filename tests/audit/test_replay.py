@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from spellproof.audit.replay import GREATEST_MARGIN, Draw
-from spellproof.protocol.draw import draw, gumbel
+from spellproof.protocol.draw import Rule, draw, noise
 from spellproof.protocol.sampling import Sampling
 
 VOCAB = 40
@@ -29,8 +29,8 @@ samplings = st.builds(
 
 
 def replayed(sampling, chosen):
-    noise = gumbel(sampling.seed, torch.tensor([len(IDS) - 1]), torch.arange(VOCAB))[0]
-    return Draw(sampling, IDS, PROMPT_LENGTH, noise * (not sampling.greedy), chosen)
+    hashes = Rule.along(torch.empty(1, VOCAB), sampling, IDS, PROMPT_LENGTH).hashes()
+    return Draw(sampling, IDS, PROMPT_LENGTH, noise(hashes[0]) * (not sampling.greedy), chosen)
 
 
 def drawn(logits, sampling):

@@ -21,7 +21,7 @@ DITHERED_PASSES = 4
 _PROMPT_PASSES = 2
 
 # A CPU reduces this many logits at a time, which stay in its cache.
-_CPU_LOGITS = 2**18
+_CPU_LOGITS = 2**20
 
 # Reported logprobs are held within this, so that no square of one overflows. vLLM's least is -9999.
 _LOGPROB_BOUND = 1e4

@@ -7,11 +7,12 @@ explained if it is possibly kept, and possibly beats every token that is surely 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from spellproof.protocol.draw import cutoff, gumbel, score
+from spellproof.protocol.draw import Rule, noise, score
 from spellproof.protocol.evidence import TOP
 from spellproof.protocol.sampling import UNSEEDED, Sampling
 
@@ -70,6 +71,13 @@ class Draw:
         return not _surely_kept(rival, low, high, self.sampling)
 
 
+class _Race(NamedTuple):
+    totals: Tensor  # [tokens, places], the best first
+    token_ids: Tensor
+    kept: Tensor  # [tokens]: truncation keeps the chosen token
+    unexplained: list[int]  # the rows at which the chosen token is not the draw
+
+
 def replay(
     sampling: Sampling,
     ids: Sequence[int],
@@ -83,50 +91,51 @@ def replay(
     chosen = listed[:, -1]
     seen = len(ids) - len(logits) + 1  # how many ids the first row has seen
     replayable = sampling.greedy or sampling.seed != UNSEEDED
-    noise = logits.new_zeros(()).expand_as(logits)
-    if replayable and not sampling.greedy:
-        positions = torch.arange(seen - 1, len(ids), device=logits.device)
-        columns = torch.arange(logits.shape[1], device=logits.device)
-        noise = gumbel(sampling.seed, positions, columns)
+    rule = Rule.along(logits, sampling, ids, prompt_length)
+    hashes = rule.hashes() if replayable and not sampling.greedy else None
 
-    def race(logits: Tensor) -> Tensor:
-        scores = score(logits, sampling, ids, prompt_length)
-        if sampling.greedy:
-            return scores
-        dropped = scores < cutoff(scores, sampling)[:, None]
-        return scores.add_(noise).masked_fill_(dropped, -math.inf)
+    def race(logits: Tensor, places: int) -> _Race:
+        scores = rule.score(logits)
+        lowest, at_chosen = rule.cutoff(scores), scores.gather(1, chosen[:, None])
+        kept = (at_chosen.isfinite() & ~(at_chosen < lowest))[:, 0]
+        if hashes is None:
+            totals, token_ids = scores.topk(places)
+        else:
+            totals, token_ids = rule.race(scores, lowest, hashes, places)
+            totals, order = totals.topk(places)
+            token_ids = token_ids.gather(1, order)
+            at_chosen += noise(hashes.gather(1, chosen[:, None]))
+        lost = ~kept | (at_chosen[:, 0] < totals[:, 0]) if replayable else ~kept
+        return _Race(totals, token_ids, kept, lost.nonzero()[:, 0].tolist())
 
     def draw(row: int) -> Draw:
-        known = noise[row] if replayable else None
-        return Draw(sampling, ids[: seen + row], prompt_length, known, int(chosen[row]))
+        known = torch.zeros_like(logits[row]) if hashes is None else noise(hashes[row])
+        before = ids[: seen + row]
+        return Draw(
+            sampling, before, prompt_length, known if replayable else None, int(chosen[row])
+        )
 
-    def unexplained(totals: Tensor) -> list[int]:
-        at_chosen = totals.gather(1, chosen[:, None])[:, 0]
-        lost = at_chosen < totals.amax(1) if replayable else at_chosen.isinf()
-        return [int(row) for row in lost.nonzero()]
-
-    totals = race(logits)
-    best = totals.topk(2)
-    kept = totals.gather(1, chosen[:, None])[:, 0].isfinite()
+    best = race(logits, 2)
+    winner, runner_up = best.token_ids.unbind(1)
     margin, own_margin = logits.new_zeros(2, len(logits))
-    for row in unexplained(totals):
+    for row in best.unexplained:
         margin[row] = draw(row).margin(_around(logits[row]))
 
     unstated = reported.isnan()
     reported = torch.where(unstated, logits.gather(1, listed), reported)
     own = logits.clamp(max=reported[:, :TOP].amin(1, keepdim=True)).scatter_(1, listed, reported)
-    for row in unexplained(race(own)):
+    for row in race(own, 1).unexplained:
         stated = ~unstated[row]
         bounds = _around_report(logits[row], listed[row, stated], reported[row, stated])
         own_margin[row] = draw(row).margin(bounds)
 
-    lead = (best.values[:, 0] - best.values[:, 1]) * (sampling.temperature or 1)
+    lead = (best.totals[:, 0] - best.totals[:, 1]) * (sampling.temperature or 1)
     return {
-        "winner": best.indices[:, 0],
-        "runner_up": best.indices[:, 1],
+        "winner": winner,
+        "runner_up": runner_up,
         "lead": lead if replayable else torch.full_like(lead, math.inf),
-        "flipped": kept & (chosen != best.indices[:, 0]) & replayable,
-        "duel_logits": logits.gather(1, torch.stack([chosen, best.indices[:, 0]], dim=1)),
+        "flipped": best.kept & (chosen != winner) & replayable,
+        "duel_logits": logits.gather(1, torch.stack([chosen, winner], dim=1)),
         "margin": margin,
         "own_margin": own_margin,
     }

@@ -20,7 +20,7 @@ from spellproof.miner.runtime.runner import Runner, Sequence
 from spellproof.miner.runtime.scheduler import Outcome, Scheduler
 from spellproof.miner.runtime.stock import StockRunner
 from spellproof.miner.settings import MinerSettings
-from spellproof.protocol.draw import draw
+from spellproof.protocol.draw import Row, Rule
 from spellproof.protocol.grammar import Cursor, Grammars, barred
 from spellproof.protocol.job import Job, Token
 from spellproof.protocol.messages import Grant
@@ -135,9 +135,13 @@ class TorchEngine:
             await self._stepping
         self._worker.shutdown()
 
-    def choose(self, logits: Tensor, sequence: Sequence) -> Tensor:
-        """The sequence's next token [1], from `logits` [1, vocab]."""
-        return draw(logits, sequence.job.sampling, sequence.ids, len(sequence.job.prompt_ids))
+    def choose(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
+        """Each sequence's next token [rows], from `logits` [rows, vocab]."""
+        rows = [
+            Row(each.job.sampling, each.ids, len(each.job.prompt_ids), len(each.ids))
+            for each in sequences
+        ]
+        return Rule(rows, logits).draw(logits)
 
     def _cursor(self, job: Job) -> Cursor:
         try:
@@ -150,8 +154,7 @@ class TorchEngine:
         if masks := {row: each.cursor.mask for row, each in enumerate(sequences) if each.cursor}:
             bars = torch.from_numpy(barred([*masks.values()], logits.shape[1])).to(logits.device)
             logits[[*masks]] = logits[[*masks]].masked_fill_(bars, -torch.inf)
-        drawn = torch.cat([*map(self.choose, logits.split(1), sequences)])
-        return attest(logits, drawn, self._spellings)
+        return attest(logits, self.choose(logits, sequences), self._spellings)
 
     async def _step_until_idle(self) -> None:
         loop, scheduler = asyncio.get_running_loop(), self._scheduler

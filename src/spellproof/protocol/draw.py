@@ -4,131 +4,248 @@ The token is the argmax of `logit / T + g` over the tokens that truncation keeps
 Gumbel noise hashed from the seed, the position and the token id. The noise has no state, so any
 machine can replay any position.
 
-Every function takes consecutive positions of one stream: one row in an engine, many in an audit.
+A `Rule` takes many rows at once: one of each stream in an engine, many of one stream in an audit.
+Off the CPU it reads nothing back from the device, and no shape depends on a logit.
 """
 
 import math
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from spellproof.protocol.sampling import Sampling
 
 # No noise is below -3.13, and a hash of `_LUCKY` or more gives none above 4.85. So a token that
-# trails the best score by `_FAR` can win only with a lower hash, as one token in 128 has.
+# trails another's score by `_FAR` can beat it only with a lower hash, as one token in 128 has.
 _LUCKY = 2**25
 _FAR = 8.0
 
-_Bits = TypeVar("_Bits", int, Tensor)
+# A CPU ranks this many tokens for top-p, which is enough at most positions, and then more.
+_FIRST_RANKED = 128
+
+_Words = NDArray[np.uint32]
+
+
+class Row(NamedTuple):
+    """The model's answer to the first `seen` of `ids`, which hold a prompt and then output."""
+
+    sampling: Sampling
+    ids: Sequence[int]
+    prompt_length: int
+    seen: int
+
+
+class Rule:
+    """The rule for logits of the shape [rows, vocab] and the device of `like`."""
+
+    def __init__(self, rows: Sequence[Row], like: Tensor) -> None:
+        self._rows, self._vocab_size, self._device = rows, like.shape[1], like.device
+        self._samplings = [row.sampling for row in rows]
+
+    @classmethod
+    def along(
+        cls, logits: Tensor, sampling: Sampling, ids: Sequence[int], prompt_length: int
+    ) -> Self:
+        """For consecutive positions of one stream. The last row is the model's answer to all of
+        `ids`, the row before it to all but the last, and so on."""
+        seen = range(len(ids) - len(logits) + 1, len(ids) + 1)
+        return cls([Row(sampling, ids, prompt_length, each) for each in seen], logits)
+
+    def draw(self, logits: Tensor) -> Tensor:
+        """The token at each row. [rows]"""
+        scores = self.score(logits)
+        if all(sampling.greedy for sampling in self._samplings):
+            return scores.argmax(-1)
+        totals, token_ids = self.race(scores, self.cutoff(scores), self.hashes())
+        return token_ids.gather(1, totals.argmax(1, keepdim=True))[:, 0]
+
+    def score(self, logits: Tensor) -> Tensor:
+        """`logits` in float32, after the bias, the penalties and the temperature."""
+        scores = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        flat = scores.view(-1)
+        if biases := self._entries(map(_biases, self._rows)):
+            flat.index_add_(0, *biases)
+        if repeats := self._entries(map(_repeats, self._rows)):
+            at, penalty = repeats
+            before = flat[at]
+            flat[at] = torch.where(before > 0, before / penalty, before * penalty)
+        if fines := self._entries(map(_fines, self._rows)):
+            flat.index_add_(0, *fines, alpha=-1)
+        return scores.div_(self._column(each.temperature or 1 for each in self._samplings))
+
+    def cutoff(self, scores: Tensor) -> Tensor:
+        """The lowest score that min-p, then top-k, then top-p keep in each row. [rows, 1]
+
+        Tokens that tie with the last one kept are kept too.
+        """
+        lowest = scores.new_full((len(scores), 1), -math.inf)
+        drawn = {row: each for row, each in enumerate(self._samplings) if not each.greedy}
+        if gaps := {row: math.log(each.min_p) for row, each in drawn.items() if each.min_p}:
+            at = self._tensor([*gaps])
+            lowest[at] = scores.amax(1, keepdim=True)[at] + self._column(gaps.values())
+        if ks := {row: k for row, each in drawn.items() if 0 < (k := each.top_k) < scores.shape[1]}:
+            at, last = self._tensor([*ks]), self._tensor([*ks.values()])[:, None] - 1
+            edge = scores.index_select(0, at).topk(max(ks.values())).values.gather(1, last)
+            lowest[at] = lowest[at].maximum(edge)
+        if ps := {row: each.top_p for row, each in drawn.items() if each.top_p < 1}:
+            at = self._tensor([*ps])
+            left = scores.index_select(0, at)
+            if gaps or ks:
+                left.masked_fill_(left < lowest[at], -math.inf)
+            ranked = _FIRST_RANKED if scores.is_cpu else self._vocab_size
+            edge = _top_p_edge(left, left.softmax(1), self._column(ps.values()), ranked)
+            lowest[at] = lowest[at].maximum(edge)
+        return lowest
+
+    def hashes(self) -> Tensor:
+        """What `noise` turns into each token's noise. [rows, vocab]"""
+        seeds = [sampling.seed for sampling in self._samplings]
+        states = self._tensor(_states(seeds, [row.seen - 1 for row in self._rows]))
+        return _finish(states[:, None], _vocabulary_blocks(self._vocab_size, self._device))
+
+    def race(
+        self, scores: Tensor, lowest: Tensor, hashes: Tensor, places: int = 1
+    ) -> tuple[Tensor, Tensor]:
+        """Score plus noise, and the id, of at least those tokens that can take one of the first
+        `places`. Each is [rows, contenders]; a token that is not kept totals minus infinity."""
+        if scores.is_cpu:  # a GPU would lose more by the sync than it saves
+            rows, token_ids = _contenders(scores, lowest, hashes, places)
+            at = rows * self._vocab_size + token_ids
+            scores, hashes = scores.take(at), hashes.take(at)
+        else:
+            rows = torch.arange(len(scores), device=self._device)[:, None]
+            token_ids = torch.arange(self._vocab_size, device=self._device).expand_as(scores)
+        loudness = self._column(not each.greedy for each in self._samplings).take(rows)
+        totals = scores.addcmul(noise(hashes), loudness)
+        totals.masked_fill_(scores < lowest.take(rows), -math.inf)
+        if not scores.is_cpu:
+            return totals, token_ids
+        counts = rows.bincount().tolist()
+        return (
+            pad_sequence([*totals.split(counts)], batch_first=True, padding_value=-math.inf),
+            pad_sequence([*token_ids.split(counts)], batch_first=True),
+        )
+
+    def _entries(self, by_row: Iterable[tuple[Any, Any] | None]) -> tuple[Tensor, Tensor] | None:
+        """Each row's token ids and their values, as places in the flat scores and values."""
+        places, values = [], []
+        for row, found in enumerate(by_row):
+            if found:
+                places.append(np.asarray(found[0], np.int64) + row * self._vocab_size)
+                values.append(np.asarray(found[1], np.float32))
+        if not places:
+            return None
+        return self._tensor(np.concatenate(places)), self._tensor(np.concatenate(values))
+
+    def _column(self, values: Iterable[float]) -> Tensor:
+        return self._tensor(np.fromiter(values, np.float32)[:, None])
+
+    def _tensor(self, values: NDArray[Any] | list[int]) -> Tensor:
+        return torch.from_numpy(np.asarray(values)).to(self._device, non_blocking=True)
 
 
 def draw(logits: Tensor, sampling: Sampling, ids: Sequence[int], prompt_length: int) -> Tensor:
-    """The token at each row of `logits` [rows, vocab].
-
-    `ids` holds the prompt and then the output. The last row is the model's answer to all of `ids`,
-    the row before it to all but the last, and so on.
-    """
-    scores = score(logits, sampling, ids, prompt_length)
-    if sampling.greedy:
-        return scores.argmax(-1)
-    positions = torch.arange(len(ids) - len(logits), len(ids), device=logits.device)
-    token_ids = torch.arange(logits.shape[-1], dtype=torch.int32, device=logits.device)
-    hashed, lowest = murmur3(sampling.seed, positions, token_ids), cutoff(scores, sampling)
-    if scores.is_cpu:  # a GPU would lose more by the sync than it saves
-        far = scores < scores.amax(-1, keepdim=True) - _FAR
-        can_win = (~far | (hashed & -_LUCKY).logical_not()).nonzero()[:, 1].unique()
-        token_ids, scores, hashed = token_ids[can_win], scores[:, can_win], hashed[:, can_win]
-    dropped = scores < lowest[:, None]
-    return token_ids[(scores + _noise(hashed)).masked_fill_(dropped, -math.inf).argmax(-1)].long()
+    """`Rule.draw`, along one stream."""
+    return Rule.along(logits, sampling, ids, prompt_length).draw(logits)
 
 
 def score(logits: Tensor, sampling: Sampling, ids: Sequence[int], prompt_length: int) -> Tensor:
-    """`logits` [rows, vocab] in float32, after the bias, the penalties and the temperature."""
-    scores = logits.to(torch.float32, copy=True)
-    if sampling.logit_bias:
-        scores[:, list(sampling.logit_bias)] += scores.new_tensor([*sampling.logit_bias.values()])
-    if (penalty := sampling.repetition_penalty) != 1:
-        penalised = torch.where(scores > 0, scores / penalty, scores * penalty)
-        scores = torch.where(_counts(scores, ids) > 0, penalised, scores)
-    if sampling.counts_output:
-        counts = _counts(scores, ids[prompt_length:])
-        scores -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
-    return scores if sampling.greedy else scores.div_(sampling.temperature)
+    """`Rule.score`, along one stream."""
+    return Rule.along(logits, sampling, ids, prompt_length).score(logits)
 
 
-def _counts(scores: Tensor, ids: Sequence[int]) -> Tensor:
-    """How often each token stands in the part of `ids` that each row has seen. [rows, vocab]"""
-    tokens = torch.tensor(ids, dtype=torch.int64, device=scores.device)
-    # The first row that sees each token; the last row is the first to see the last token.
-    rows = torch.arange(len(scores) - len(ids), len(scores), device=scores.device).clamp_(min=0)
-    counts = torch.zeros_like(scores)
-    return counts.index_put_((rows, tokens), scores.new_ones(()), accumulate=True).cumsum_(0)
+def _biases(row: Row) -> tuple[list[int], list[float]] | None:
+    bias = row.sampling.logit_bias
+    return ([*bias], [*bias.values()]) if bias else None
 
 
-def cutoff(scores: Tensor, sampling: Sampling) -> Tensor:
-    """The lowest score that min-p, then top-k, then top-p keep in each row. [rows]
-
-    Tokens that tie with the last one kept are kept too.
-    """
-    lowest = scores.new_full((len(scores),), -math.inf)
-    if sampling.min_p > 0:
-        lowest = scores.amax(-1) + math.log(sampling.min_p)
-    if 0 < sampling.top_k < scores.shape[-1]:
-        lowest = lowest.maximum(scores.topk(sampling.top_k).values[:, -1])
-    if sampling.top_p < 1:
-        shares = scores.masked_fill(scores < lowest[:, None], -math.inf).softmax(-1)
-        # Tokens below this share add up to less than top-p drops, so they need no sorting.
-        contenders = (shares >= (1 - sampling.top_p) / scores.shape[-1]).sum(-1).max()
-        ranked, order = shares.topk(max(int(contenders), 1))
-        last = ((ranked.cumsum(-1) < sampling.top_p).sum(-1)).clamp_(max=ranked.shape[-1] - 1)
-        lowest = lowest.maximum(scores.gather(-1, order.gather(-1, last[:, None]))[:, 0])
-    return lowest
+def _repeats(row: Row) -> tuple[Sequence[int], list[float]] | None:
+    penalty = row.sampling.repetition_penalty
+    return (row.ids[: row.seen], [penalty] * row.seen) if penalty != 1 else None
 
 
-def gumbel(seed: int, positions: Tensor, token_ids: Tensor) -> Tensor:
-    """The noise for `token_ids` [tokens] or [rows, tokens] at `positions` [rows]. [rows, tokens]
+def _fines(row: Row) -> tuple[NDArray[np.int64], NDArray[np.float32]] | None:
+    frequency, presence = row.sampling.frequency_penalty, row.sampling.presence_penalty
+    if not (frequency or presence):
+        return None
+    token_ids, counts = np.unique(row.ids[row.prompt_length : row.seen], return_counts=True)
+    return token_ids, frequency * counts.astype(np.float32) + presence
 
-    A position is the index of the last input token. The noise is -ln(-ln(1 - u)) for
-    u = (hash + 0.5) / 2^32.
-    """
-    return _noise(murmur3(seed, positions, token_ids))
+
+def _top_p_edge(scores: Tensor, shares: Tensor, top_p: Tensor, ranked: int) -> Tensor:
+    """The score of the token with which `shares` add up to `top_p`. [rows, 1]"""
+    ranked = min(ranked, shares.shape[1])
+    best = shares.topk(ranked)
+    ahead = (best.values.cumsum(1) < top_p).sum(1, keepdim=True)
+    edge = scores.gather(1, best.indices.gather(1, ahead.clamp(max=ranked - 1)))
+    if ranked < shares.shape[1] and len(at := (ahead[:, 0] == ranked).nonzero()[:, 0]):
+        edge[at] = _top_p_edge(scores[at], shares[at], top_p[at], 8 * ranked)
+    return edge
 
 
-def _noise(hashed: Tensor) -> Tensor:
+def _contenders(
+    scores: Tensor, lowest: Tensor, hashes: Tensor, places: int
+) -> tuple[Tensor, Tensor]:
+    """Their rows and token ids, in order. numpy compares and searches six times as fast."""
+    values, vocab_size = scores.numpy(), scores.shape[1]
+    stretches = np.arange(0, vocab_size, max(1, vocab_size // 64))
+    # So many tokens, each the best of a stretch, score at least this.
+    bar = np.sort(np.maximum.reduceat(values, stretches, axis=1))[:, -places, None]
+    far = np.minimum(bar, np.maximum(bar - _FAR, lowest.numpy()))
+    beaten = (values < far) & (hashes.numpy().view(np.uint32) >= _LUCKY)
+    rows, token_ids = np.divmod(np.flatnonzero(~beaten), vocab_size)
+    return torch.from_numpy(rows), torch.from_numpy(token_ids)
+
+
+def noise(hashes: Tensor) -> Tensor:
+    """-ln(-ln(1 - u)), for u = (hash + 0.5) / 2^32."""
     # Of u and 1 - u, the one below a half is exact enough in float32 to take a logarithm of.
-    upper = hashed < 0
-    near = (torch.where(upper, ~hashed, hashed).float() + 0.5) / 2**32
-    return torch.where(upper, near.log(), (-near).log1p_()).neg_().log_().neg_()
+    near = (hashes ^ (hashes >> 31)).float().add_(0.5).mul_(2**-32)
+    return torch.where(hashes < 0, near.log(), (-near).log1p_()).neg_().log_().neg_()
 
 
-def murmur3(seed: int, positions: Tensor, token_ids: Tensor) -> Tensor:
-    """MurmurHash3 x86-32 of (int64 seed, uint32 position, uint32 token id), as int32 bits."""
-    # Python mixes the few numbers that a row shares much faster than torch does.
-    seeded = _mix(_mix(0, _int32(seed)), _int32(seed >> 32))
-    rows = [_mix(seeded, position) for position in positions.tolist()]
-    state = _mix(positions.new_tensor(rows, dtype=torch.int32)[:, None], token_ids.int())
-    state ^= 16  # the length in bytes
-    state = (state ^ _shift(state, 16)) * _int32(0x85EBCA6B)
-    state = (state ^ _shift(state, 13)) * _int32(0xC2B2AE35)
-    return state ^ _shift(state, 16)
+# The hash is MurmurHash3 x86-32 of (int64 seed, uint32 position, uint32 token id), as int32 bits,
+# where a position is the index of the last input token. Its last round rotates the XOR of the state
+# and the token's block. Each is rotated beforehand, so that less is done for every pair of them.
 
 
-def _mix(state: _Bits, block: _Bits) -> _Bits:
-    mixed = _rotate(_int32(block * _int32(0xCC9E2D51)), 15) * _int32(0x1B873593)
-    return _int32(_rotate(_int32(state ^ mixed), 13) * 5 + _int32(0xE6546B64))
+def _states(seeds: list[int], positions: list[int]) -> NDArray[np.int32]:
+    low, high = np.array(seeds, "<i8").view("<u4").reshape(-1, 2).T
+    state = np.zeros_like(low)
+    for word in (low, high, np.array(positions, np.uint32)):
+        state = _rotate(state ^ _block(word), 13) * 5 + 0xE6546B64
+    return _rotate(state, 13).view(np.int32)
 
 
-def _int32(value: _Bits) -> _Bits:
-    """An int32 tensor wraps by itself."""
-    return (value + 2**31) % 2**32 - 2**31 if isinstance(value, int) else value
+@lru_cache(maxsize=4)
+def _vocabulary_blocks(vocab_size: int, device: torch.device) -> Tensor:
+    blocks = _rotate(_block(np.arange(vocab_size, dtype=np.uint32)), 13)
+    return torch.from_numpy(blocks.view(np.int32)).to(device)
 
 
-def _shift(bits: _Bits, by: int) -> _Bits:
-    """A right shift that fills with zeros, which torch lacks for signed integers."""
-    return (bits >> by) & ((1 << (32 - by)) - 1)
+def _finish(states: Tensor, blocks: Tensor) -> Tensor:
+    bits = (states ^ blocks).mul_(5).add_(0xE6546B64 - 2**32).bitwise_xor_(16)  # 16 bytes in all
+    shifted = torch.empty_like(bits)
+
+    def fold(by: int) -> Tensor:
+        # torch lacks a right shift that fills with zeros.
+        torch.bitwise_right_shift(bits, by, out=shifted).bitwise_and_((1 << (32 - by)) - 1)
+        return bits.bitwise_xor_(shifted)
+
+    fold(16).mul_(0x85EBCA6B - 2**32)
+    fold(13).mul_(0xC2B2AE35 - 2**32)
+    return fold(16)
 
 
-def _rotate(bits: _Bits, by: int) -> _Bits:
-    return (bits << by) | _shift(bits, 32 - by)
+def _block(word: _Words) -> _Words:
+    return _rotate(word * 0xCC9E2D51, 15) * 0x1B873593
+
+
+def _rotate(word: _Words, by: int) -> _Words:
+    return (word << by) | (word >> (32 - by))

@@ -1,5 +1,7 @@
 """The evidence that goes with a step's tokens."""
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from spellproof.protocol import evidence
@@ -10,12 +12,15 @@ def attest(logits: Tensor, drawn: Tensor, spellings: list[bytes]) -> list[Token]
     """The tokens `drawn` [rows] from `logits` [rows, vocab], each with its raw logprobs."""
     logprobs = logits.log_softmax(-1)
     top_logprobs, top_ids = logprobs.topk(evidence.TOP)
-    chosen = logprobs.gather(-1, drawn[:, None])[:, 0]
-    for column in (chosen, top_logprobs):
-        column.clamp_(min=evidence.BARRED)
-    rows = evidence.pack(*(column.cpu().numpy() for column in (chosen, top_ids, top_logprobs)))
+    stated = torch.cat([logprobs.gather(-1, drawn[:, None]), top_logprobs], 1)
+    stated.clamp_(min=evidence.BARRED)
+    # As bits in one tensor, since this is the step's only wait for the device.
+    both = torch.stack([torch.cat([drawn[:, None], top_ids], 1).int(), stated.view(torch.int32)])
+    ids, bits = both.cpu().numpy()
+    values = bits.view(np.float32)
+    rows = evidence.pack(values[:, 0], ids[:, 1:], values[:, 1:])
     width = evidence.ROW_BYTES
     return [
         Token(token_id, spellings[token_id], rows[index * width : (index + 1) * width])
-        for index, token_id in enumerate(drawn.tolist())
+        for index, token_id in enumerate(ids[:, 0].tolist())
     ]

@@ -33,11 +33,13 @@ SUBSTITUTES = {
 class SteeredEngine(TorchEngine):
     steer: Steer | None = None
 
-    def choose(self, logits: Tensor, sequence: Sequence) -> Tensor:
-        forced = self.steer(logits, sequence) if self.steer else None
-        if forced is None:
-            return super().choose(logits, sequence)
-        return logits.new_tensor([forced]).long()
+    def choose(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
+        forced = [*map(self.steer, logits.split(1), sequences)] if self.steer else []
+        drawn = super().choose(logits, sequences)
+        for row, token_id in enumerate(forced):
+            if token_id is not None:
+                drawn[row] = token_id
+        return drawn
 
 
 def has_small_seed(job: Job) -> bool:

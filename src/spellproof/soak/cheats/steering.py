@@ -2,11 +2,10 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from spellproof.miner.runtime.runner import Sequence
-from spellproof.protocol.draw import cutoff, draw, gumbel, score
+from spellproof.protocol.draw import Rule, draw, noise
 from spellproof.soak.cheats.rig import Rig, Steer
 
 # In logits. About one token in six of SmolLM2's wins by less.
@@ -26,13 +25,11 @@ def swap_near_ties(rig: Rig) -> Steer:
 
     def steer(logits: Tensor, sequence: Sequence) -> None:
         sampling = sequence.job.sampling
-        scores = score(logits, sampling, sequence.ids, len(sequence.job.prompt_ids))
+        rule = Rule.along(logits, sampling, sequence.ids, len(sequence.job.prompt_ids))
+        scores = rule.score(logits)
         if not sampling.greedy:
-            position = torch.tensor([len(sequence.ids) - 1], device=scores.device)
-            token_ids = torch.arange(scores.shape[-1], device=scores.device)
-            noise = gumbel(sampling.seed, position, token_ids)
-            scores = scores.masked_fill(scores < cutoff(scores, sampling), -math.inf)
-            scores = (scores + noise) * sampling.temperature
+            scores = scores.masked_fill(scores < rule.cutoff(scores), -math.inf)
+            scores = (scores + noise(rule.hashes())) * sampling.temperature
         (first, second), (winner, runner_up) = (part[0].tolist() for part in scores.topk(2))
         if first - second < NEAR_TIE:
             logits[0, winner] -= (first - second + _LEAD) / 2
