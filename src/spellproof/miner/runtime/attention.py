@@ -76,6 +76,39 @@ class _Group:
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
 
 
+class _DecodingGroup(_Group):
+    """Single tokens on a CPU, whose fused kernel takes twice as long over so few queries. Values
+    are summed where they lie in the cache, and only keys are copied out."""
+
+    def __init__(self, spans: list[Span], device: torch.device) -> None:
+        super().__init__(spans, device)
+        self._plans: dict[tuple[int, int, int | None], tuple[Tensor, Tensor, Tensor, Tensor]] = {}
+
+    def attend(self, queries: Tensor, layer: Tensor, scale: float, window: int | None) -> Tensor:
+        _, heads, head_dim = queries.shape
+        shape = heads, layer.shape[1] // 2, window
+        if shape not in self._plans:
+            self._plans[shape] = self._plan(*shape)
+        key_rows, value_rows, starts, mask = self._plans[shape]
+        table, pairs = layer.view(-1, head_dim), mask.shape[0]
+        keys = table.index_select(0, key_rows).float().view(pairs, -1, head_dim)
+        scores = mask.baddbmm(queries.float().reshape(pairs, -1, head_dim), keys.mT, alpha=scale)
+        shares = scores.softmax(-1).to(table.dtype).view(-1)
+        mixed = torch.embedding_bag(table, value_rows, starts, per_sample_weights=shares)[0]
+        return mixed.view(self.chunks, -1)
+
+    def _plan(
+        self, heads: int, kv_heads: int, window: int | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """With a layer as a table of single heads: the rows of each key head's keys, the rows of
+        each query head's values and where those start, and a mask for each key head."""
+        firsts = self.cells.view(self.chunks, 1, -1) * (2 * kv_heads)
+        key_rows = firsts + torch.arange(kv_heads)[:, None]
+        value_rows = (key_rows + kv_heads).repeat_interleave(heads // kv_heads, 1).flatten()
+        mask = self._mask(window, 1, torch.float32)[:, 0].repeat_interleave(kv_heads, 0)
+        return key_rows.flatten(), value_rows, torch.arange(0, len(value_rows), self.length), mask
+
+
 class Batch:
     """One step's input, and the attention that goes with it."""
 
@@ -92,7 +125,11 @@ class Batch:
         self.positions = torch.tensor(positions, device=device)  # [tokens]
         self.last = torch.from_numpy(last).to(device)  # each span's last token, in the given order
         self._written = torch.from_numpy(written).to(device)
-        self._groups = [_Group(group, device) for group in _grouped(packed)]
+        on_cpu = device.type == "cpu"
+        self._groups = [
+            (_DecodingGroup if on_cpu and group[0].chunk.size == 1 else _Group)(group, device)
+            for group in _grouped(packed)
+        ]
         self._sizes = [group.chunks * group.size for group in self._groups]
         self._cache = cache
 

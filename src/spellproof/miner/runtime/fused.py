@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm
+from torch.nn.functional import linear
 
 from spellproof.miner.runtime.attention import Batch
 
@@ -50,7 +50,7 @@ class Norm:
         self._weight, self._epsilon = stock.weight, stock.variance_epsilon
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return rms_norm(rows, self._weight.shape, self._weight, self._epsilon)
+        return torch.rms_norm(rows, self._weight.shape, self._weight, self._epsilon)
 
 
 class Layer:
@@ -74,7 +74,7 @@ class Layer:
 
     def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, batch: Batch) -> None:
         """Add to `hidden` [tokens, width] in place."""
-        qkv = self._qkv(self._before_attention(hidden)).unflatten(1, (-1, self._head_dim))
+        qkv = self._qkv(self._before_attention(hidden)).view(hidden.shape[0], -1, self._head_dim)
         queries, qk = qkv[:, : self._heads], qkv[:, : self._rotated_heads]
         if self._head_norms:
             for norm, part in zip(self._head_norms, (queries, qk[:, self._heads :]), strict=True):

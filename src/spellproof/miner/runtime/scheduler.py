@@ -81,7 +81,9 @@ class Scheduler:
             logits = self._runner.forward(chunks)
             rows = [row for row, chunk in enumerate(chunks) if not chunk.sequence.pending]
             ready = [chunks[row].sequence for row in rows]
-            tokens = self._sample(logits[rows], ready) if ready else []
+            if len(ready) < len(chunks):
+                logits = logits[rows]
+            tokens = self._sample(logits, ready) if ready else []
         except Exception as error:  # such as a GPU out of memory: the next step may well work
             log.exception("a step of %d sequences failed", len(chunks))
             failure = f"the model's step failed with {type(error).__name__}"
