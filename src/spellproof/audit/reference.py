@@ -97,7 +97,8 @@ class Reference:
         def feed_head(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             if not blocks:
                 blocks.extend(inputs[0][:, -rows:].split(self._block, dim=1))
-            return blocks.pop(0)
+            # A slice keeps the whole's strides, for which torch would copy the head's weights.
+            return blocks.pop(0).clone(memory_format=torch.contiguous_format)
 
         def run(ids: Sequence[int]) -> Tensor:
             head: Any = self.model.get_output_embeddings()

@@ -1,6 +1,8 @@
 """Loads a checkpoint into torch: from safetensors only, and never with remote code."""
 
+import ctypes
 import os
+import platform
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,6 +17,13 @@ from spellproof.protocol.faults import SetupError
 # of two caches. Every prompt length is a new shape, so a daemon would grow by gigabytes.
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "128")
+
+# glibc hands large blocks back to the kernel as they are freed, so each step would fault its logits
+# in afresh, which is a fifth of its time. With these it reuses blocks of up to 32 MiB.
+if platform.libc_ver()[0] == "glibc":
+    _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
 
 
 def best_device() -> torch.device:
