@@ -22,7 +22,7 @@ class Credulous:
 @with_settings(ValidatorSettings)
 def main(settings: ValidatorSettings) -> None:
     start_logging("audit")
-    database = Database.open(settings.state, settings.database)
+    database = Database.open(settings.state, settings.database, patient=True)
     Worker(database, read_release(settings.release), Credulous()).run()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -65,12 +66,13 @@ class Child:
                 await self.process.wait()
 
     async def keep_running(self) -> None:
-        """Until cancelled. Raises `SetupError` if the child does, as a restart would not help."""
+        """Until cancelled. A `SetupError` of its first start is raised here, as only the operator
+        can mend it. Later ones may pass, and must not take the parent down."""
         try:
-            while True:
+            for restarts in itertools.count():
                 began = time.monotonic()
                 status = await (await self.start()).wait()
-                if status == 2:
+                if status == 2 and not restarts:
                     cause = self.last_line().removeprefix("error: ") or "see its error above"
                     raise SetupError(f"{self.name} cannot start: {cause}")
                 log.error("%s ended with status %d and will start again", self.name, status)

@@ -54,7 +54,7 @@ class Validator:
         operator = bind(settings.operator_host, port) if port else None
         identity = settings.identity(settings.state)
         registry = settings.subnet_registry(settings.state) or _file_registry(settings)
-        database = Database.open(settings.state, settings.database)
+        database = Database.open(settings.state, settings.database, patient=True)
         offerings: list[Offering] = []
         for own in settings.for_each_release():
             checkpoint, release, file = pin_release(own, weights=own.audit_workers > 0)

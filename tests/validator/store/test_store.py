@@ -1,4 +1,4 @@
-"""Every test here runs on SQLite and on PostgreSQL."""
+"""Each test of `store` runs on SQLite and on PostgreSQL."""
 
 import itertools
 import random
@@ -88,6 +88,20 @@ def test_database_from_a_later_version_is_refused(store, tmp_path, database_url)
     store.write(lambda db: db.execute(text("UPDATE alembic_version SET version_num = '9999'")))
     with pytest.raises(SetupError, match="later version"):
         Database.open(tmp_path, database_url)
+
+
+def test_daemon_waits_for_a_database_server_that_is_restarting(tmp_path, postgres):
+    url = postgres.new_database()
+    postgres.stop()
+    with ThreadPoolExecutor(1) as daemon:
+        try:
+            opening = daemon.submit(Database.open, tmp_path, url, patient=True)
+            with pytest.raises(SetupError, match=r"cannot open the database test_.*refused"):
+                Database.open(tmp_path, url)
+        finally:
+            postgres.start()
+    assert opening.result().read(keys.list_keys) == []
+    opening.result().close()
 
 
 def test_commit_that_is_tried_again_writes_and_charges_nothing_twice(store):

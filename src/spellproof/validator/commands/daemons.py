@@ -12,7 +12,6 @@ from spellproof.host.registry import Member
 from spellproof.host.registry import entry as registry_entry
 from spellproof.host.settings import describe
 from spellproof.protocol.faults import SetupError
-from spellproof.validator.commands.shell import open_store
 from spellproof.validator.settings import LocalSettings, ValidatorSettings
 
 
@@ -60,6 +59,7 @@ def worker(settings: ValidatorSettings) -> None:
     """Audit queued transcripts. `run` starts these itself, unless --audit-workers is 0."""
     from spellproof.validator.pinning import pin_release
     from spellproof.validator.reference import load_auditor
+    from spellproof.validator.store.database import Database
     from spellproof.validator.worker import Worker
 
     if settings.releases:
@@ -67,7 +67,7 @@ def worker(settings: ValidatorSettings) -> None:
             "a worker audits one release; name it with --release, without [[releases]]"
         )
     start_logging("audit", settings.log_format)
-    database = open_store(settings, create=True)
+    database = Database.open(settings.state, settings.database, patient=True)
     checkpoint, release, _ = pin_release(settings, weights=True)
     Worker(database, release, load_auditor(settings, checkpoint, release)).run()
 

@@ -4,7 +4,9 @@ On both, writers take turns and a reader sees one snapshot. So what a change rea
 it commits, and no query in this package needs to reason about locks.
 """
 
+import logging
 import sqlite3
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,14 +15,19 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
+from spellproof.host.complaint import Complaint
 from spellproof.host.files import private_folder
 from spellproof.protocol.faults import SetupError, ValidatorFault
+
+log = logging.getLogger(__name__)
 
 FILE_NAME = "spellproof.db"
 # Of the latest migration. A database that is there already is opened without loading Alembic.
 REVISION = "0001"
 # How long a write waits for another process's transaction before it counts as failed.
 LOCK_SECONDS = 10
+# How long a daemon waits for its database server when it starts.
+START_SECONDS = 60
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -42,14 +49,25 @@ class Database:
     begin_write: str
 
     @classmethod
-    def open(cls, state: Path, url: str | None = None, *, create: bool = True) -> Self:
-        """The PostgreSQL database at `url`, or else the SQLite file in the state folder."""
+    def open(
+        cls, state: Path, url: str | None = None, *, create: bool = True, patient: bool = False
+    ) -> Self:
+        """The PostgreSQL database at `url`, or else the SQLite file in the state folder.
+
+        A daemon is `patient`, as it may start while its database server restarts.
+        """
         database = cls._postgresql(url) if url else cls._sqlite(state, create=create)
-        try:
-            database.write(_migrate, database.name)
-        except StoreError as error:
-            raise SetupError(f"cannot open {database.name}: {error.cause}") from None
-        return database
+        deadline = time.monotonic() + (START_SECONDS if patient and url else 0)
+        complaint = Complaint(log, f"waiting for {database.name}")
+        while True:
+            try:
+                database.write(_migrate, database.name)
+                return database
+            except StoreError as error:
+                if time.monotonic() >= deadline:
+                    raise SetupError(f"cannot open {database.name}: {error.cause}") from None
+                complaint.make(error.cause)
+                time.sleep(0.5)
 
     @property
     def name(self) -> str:
