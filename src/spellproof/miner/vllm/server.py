@@ -87,7 +87,9 @@ class Server:
                     yield token
         except EngineError:
             # vLLM fails a request whose grammar outgrows its parser. The shared rule ends the turn.
-            if not (job.sampling.grammar and await asyncio.to_thread(self._gives_up, job, written)):
+            if not job.sampling.grammar:
+                raise
+            if not await asyncio.to_thread(self._gives_up, job, written):
                 raise
             yield completions.only_token(self._release.grammar_end_id, self._spellings)
 

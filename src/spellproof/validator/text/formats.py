@@ -76,7 +76,8 @@ def _xml_parameters(lark: Lark, tool: Tool) -> str:
         raise ValueError("this model's calls can follow a '$ref' only into '$defs'")
     if not (isinstance(required, list) and all(isinstance(name, str) for name in required)):
         raise ValueError("'required' must be a list of names")
-    properties = tool.properties | {name: {} for name in required if name not in tool.properties}
+    undeclared: dict[str, object] = {name: {} for name in required if name not in tool.properties}
+    properties = tool.properties | undeclared
     if len(json.dumps(shared)) * len(properties) > _MOST_REPEATED:
         raise ValueError("it is too large")
     parts, needed, end = [], set(required), lark.literal(f"\n{END_OF_VALUE}")
