@@ -2,7 +2,9 @@ import asyncio
 import contextlib
 import math
 import threading
+import time
 
+import psutil
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -181,6 +183,19 @@ def test_a_model_that_misreads_its_cache_is_found_out_at_start_up(longest, remem
     model.register_forward_pre_hook(forget, with_kwargs=True)
     runner = StockRunner(model, 100)
     assert (runner.takes_chunks, runner.remembers) == (False, remembers)
+
+
+@pytest.mark.timeout(20)
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="needs OpenMP")
+def test_loading_leaves_no_helper_threads_to_crowd_the_engines(model):
+    threads, process = torch.get_num_threads(), psutil.Process()
+    torch.set_num_threads(2)
+    torch.ones(2**20).sum()
+    with_helpers = {thread.id for thread in process.threads()}
+    engine_for(model)
+    torch.set_num_threads(threads)
+    while with_helpers <= {thread.id for thread in process.threads()}:  # or the test times out
+        time.sleep(0.01)
 
 
 @pytest.mark.model

@@ -1,6 +1,7 @@
 """The built-in engine: any decoder that transformers loads, batched continuously on one thread."""
 
 import asyncio
+import ctypes
 import logging
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
@@ -55,6 +56,7 @@ class TorchEngine:
         wanted = min(context_length or release.context_length, release.context_length)
         with torch.no_grad():
             self.runner = _runner_for(model, slots, wanted, cache_bytes)
+        _dismiss_helper_threads()
         self.capacity = Grant(slots, self.runner.context_length)
         if self.capacity.context_length < wanted:
             log.warning("offering a context of %d, not %d", self.capacity.context_length, wanted)
@@ -183,6 +185,13 @@ def load_for_serving(checkpoint: Checkpoint, release: Release) -> PreTrainedMode
     else:
         fast = dtype == torch.bfloat16 and fused.has_fast_bfloat16()
     return model if fast else model.float()
+
+
+def _dismiss_helper_threads() -> None:
+    """OpenMP keeps helpers for each thread that has used torch. With the loading thread's beside
+    the engine's it has more threads than cores, and so puts them to sleep after every operation."""
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(1)  # omp_pause_soft: they come back if they are needed
 
 
 def _runner_for(
