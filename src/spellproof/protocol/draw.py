@@ -244,8 +244,8 @@ def _finish(states: Tensor, blocks: Tensor) -> Tensor:
 
 
 def _block(word: _Words) -> _Words:
-    return _rotate(word * 0xCC9E2D51, 15) * 0x1B873593
+    return _rotate(word * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)
 
 
 def _rotate(word: _Words, by: int) -> _Words:
-    return (word << by) | (word >> (32 - by))
+    return (word << np.uint32(by)) | (word >> np.uint32(32 - by))
