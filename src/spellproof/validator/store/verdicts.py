@@ -38,6 +38,7 @@ def judge(
         db.execute(kept.values(keep_until=now + SUSPECT_RETENTION_SECONDS))
     if after.strikes > before.strikes:
         _keep_evidence(db, job)
+        _drop_queued(db, job)
     if looks_back(before, after):
         _look_back(db, job)
     return before, after
@@ -56,6 +57,18 @@ def _keep_evidence(db: Connection, job: StoredWork) -> None:
         events.c.kind == Outcome.SUSPECT,
     )
     db.execute(update(contents).where(contents.c.work.in_(flagged)).values(keep_until=None))
+
+
+def _drop_queued(db: Connection, job: StoredWork) -> None:
+    """After a strike they can change neither standing nor pay, so only a caller may want them."""
+    theirs = select(work.c.number).where(_unsettled(job.miner, job.release))
+    idle = audits.c.work.in_(theirs) & (audits.c.urgency != Urgency.CALLER_WAITS)
+    db.execute(
+        update(work)
+        .where(work.c.number.in_(select(audits.c.work).where(idle)))
+        .values(sampled=False)
+    )
+    db.execute(delete(audits).where(idle))
 
 
 def _look_back(db: Connection, job: StoredWork) -> None:
