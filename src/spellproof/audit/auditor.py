@@ -105,10 +105,12 @@ class Auditor:
 
     def _reads_true(self, good: KnownGood) -> bool:
         try:
-            readings = Examination(self.reference, good.transcript).readings
+            examination = Examination(self.reference, good.transcript)
+            examination.add_rerouted()
         except (RuntimeError, MemoryError):
             log.exception("the reference failed")
             return False
+        readings = examination.readings
         drift = np.abs(readings.claims.distance.shape - good.distance).mean()
         sway = np.median(readings.floors[0].sway)
         return bool(

@@ -20,7 +20,7 @@ from spellproof.audit.examination import Examination
 from spellproof.audit.fingerprint import Band
 from spellproof.audit.limits import TRUSTED
 from spellproof.audit.noise import MEASURES, Noise
-from spellproof.audit.quantise import QUANTISERS
+from spellproof.audit.quantise import cheaper_than
 from spellproof.audit.readings import Distance, Readings
 from spellproof.audit.reference import Reference
 from spellproof.protocol.faults import SetupError
@@ -68,13 +68,14 @@ def calibrate(
 ) -> Calibration:
     """`advance` is called after each job and each recorded transcript."""
     transcripts, own, controls = [], [], []
-    cheats: dict[str, list[Readings]] = {name: [] for name in QUANTISERS}
+    quantisers = cheaper_than(reference.release.quantisation.weights)
+    cheats: dict[str, list[Readings]] = {name: [] for name in quantisers}
     for index, transcript in enumerate(_decode_all(reference, jobs)):
         examination = Examination(reference, transcript)
         examination.pool()
         control = examination.floor(reference.control(examination.ids, examination.rows))
         controls.append(_as_miner(examination.readings, control.distance))
-        for name, alter in QUANTISERS.items() if index % _CHEAT_STRIDE == 0 else ():
+        for name, alter in quantisers.items() if index % _CHEAT_STRIDE == 0 else ():
             cheat = reference.rounded(examination.ids, examination.rows, alter=alter)
             cheats[name].append(_as_miner(examination.readings, examination.floor(cheat).distance))
         transcripts.append(transcript)
@@ -104,6 +105,7 @@ def calibrate(
     calibration = Calibration(
         release=reference.release.id,
         floor_dtype=floor_dtype,
+        declared=str(reference.release.quantisation.model_copy(update={"weights": None})),
         typical_sway=typical_sway,
         sources=tuple(sources),
         cheats=(),
@@ -137,7 +139,7 @@ def _as_miner(readings: Readings, distance: Distance) -> Readings:
 def _source(engine: str, where: str, readings: Sequence[Readings], typical_sway: float) -> Source:
     def noises(*, pooled: bool) -> list[tuple[Noise, Distance]]:
         every = ((Noise.of(r, typical_sway, pooled=pooled), r.claims.distance) for r in readings)
-        return [(noise, distance) for noise, distance in every if noise.steady.any()]
+        return [(noise, distance) for noise, distance in every if noise.measured.any()]
 
     def bands(responses: list[tuple[Noise, Distance]]) -> Bands:
         shape, level = (

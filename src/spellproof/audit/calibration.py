@@ -61,6 +61,7 @@ class Calibration(Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     release: str  # its id
     floor_dtype: Literal["bfloat16", "float16"]
+    declared: str = ""  # in words: what else the floor rounds
     typical_sway: Annotated[float, Meta(gt=0)]  # the median error of a rounded pass, in logits
     sources: Annotated[tuple[Source, ...], Meta(min_length=1)]
     cheats: tuple[SimulatedCheat, ...]

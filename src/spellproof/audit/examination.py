@@ -88,6 +88,11 @@ class Examination:
         while len(self.readings.floors) <= DITHERED_PASSES:
             dithered = self._reference.rounded(self.ids, self.rows, dither=True)
             self.readings.floors.append(self.floor(dithered))
+        self.add_rerouted()
+
+    def add_rerouted(self) -> None:
+        if self._reference.has_experts and self.readings.rerouted is None:
+            self.readings.rerouted = self.floor(self._reference.rerouted(self.ids, self.rows))
 
     def add_control(self) -> None:
         if self.readings.control is None:

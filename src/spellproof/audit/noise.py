@@ -1,13 +1,13 @@
 """What the honest passes over a transcript say about each of its positions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from spellproof.audit.fingerprint import Ratios
-from spellproof.audit.readings import NEIGHBOURS, Distance, Floats, Ids, Mask, Readings
+from spellproof.audit.readings import NEIGHBOURS, Distance, Floats, Floor, Ids, Mask, Readings
 
 Measure = Literal["shape", "level"]
 MEASURES: tuple[Measure, ...] = ("shape", "level")
@@ -19,6 +19,10 @@ UNSTABLE_SWAY = 6.0
 # Later positions can raise a position's unit by this factor, but never make it unstable. Otherwise
 # a miner could hide a forced token behind the chaos that the token itself sets off.
 _HINDSIGHT = 3.0
+
+# Where close choices of expert can move a position by this many times its usual error, its ratio
+# says more about luck in routing than about the model. Honest ratios reach about 3 anyway.
+_REROUTED_SWAY = 2.5
 
 # Stands in for infinity where that could be multiplied by zero.
 _ENDLESS = 1e9
@@ -60,7 +64,7 @@ class Noise:
         stray = _worst([each.stray for each in passes]) / 2
         offset = _worst([each.offset for each in passes])
         steady = (so_far < unstable) & np.isfinite(floor.level + stray)
-        return cls(
+        noise = cls(
             floor=floor,
             steady=steady,
             measured=steady if readings.narrow is None else steady & ~readings.narrow,
@@ -69,6 +73,22 @@ class Noise:
             offset=readings.offset_weight * np.maximum(offset, sway).clip(max=_ENDLESS),
             aftershock=(shock / unstable).clip(1, _ENDLESS) if pooled else np.ones(tokens),
             chosen=readings.claims.chosen,
+        )
+        if pooled and readings.rerouted:
+            return noise._allowing_for(readings.rerouted, unstable)
+        return noise
+
+    def _allowing_for(self, rerouted: Floor, unstable: float) -> Self:
+        """That pass shows what a turned choice does to later positions, so it has no aftershock."""
+        sway = _worst([rerouted.sway[-len(self.chosen) :]])
+        moved = np.maximum(sway, _worst([rerouted.stray]) / 2).clip(max=_ENDLESS)
+        steady, shaken = self.steady & (sway < unstable), sway > _REROUTED_SWAY * self.usual
+        return replace(
+            self,
+            steady=steady,
+            measured=self.measured & steady & ~shaken,
+            unit=np.maximum(self.unit, moved),
+            usual=np.where(shaken, moved, self.usual),
         )
 
     def ratios(self, distance: Distance, measure: Measure) -> Ratios:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
@@ -19,27 +20,35 @@ _KEEP_CAST_WEIGHTS = 2**29
 class Precisions:
     def __init__(self, model: nn.Module) -> None:
         self._layers = list(_layers(model))
-        self._stored = {weight: weight.data for weight in model.parameters()}
-        self._small = sum(weight.numel() for weight in self._stored) <= _KEEP_CAST_WEIGHTS
+        weights = list(model.parameters())
+        self._offloads = any(weight.is_meta for weight in weights)
+        count = sum(weight.numel() for weight in weights)
+        self._small = count <= _KEEP_CAST_WEIGHTS and not self._offloads
         self._kept: dict[tuple[Tensor, torch.dtype], Tensor] = {}
         self._widened: dict[Tensor, Tensor] = {}
-        first = next(iter(self._stored))
-        self._dtype, self._on_cpu = first.dtype, first.is_cpu
+        self._dtype, self._on_cpu = weights[0].dtype, weights[0].is_cpu
+
+    @property
+    def kept_bytes(self) -> int:
+        return sum(weight.nbytes for weight in (*self._kept.values(), *self._widened.values()))
 
     @contextlib.contextmanager
     def running_in(self, dtype: torch.dtype, alter: Cast | None = None) -> Iterator[None]:
         """`alter` changes each matrix of the decoder's layers, to simulate a cheat."""
+        undo = contextlib.ExitStack()
 
         def cast(layer: nn.Module, *_: Any) -> None:
+            if self._offloads:
+                undo.enter_context(_fetched(layer))
             is_block = any(True for _ in layer.children())
             for weight in layer.parameters():
+                undo.callback(setattr, weight, "data", weight.data)
                 weight.data = self._cast(weight, dtype)
                 if alter and is_block and weight.dim() > 1:
                     weight.data = alter(weight.data)
 
-        def restore(layer: nn.Module, *_: Any) -> None:
-            for weight in layer.parameters():
-                weight.data = self._stored[weight]
+        def restore(*_: Any) -> None:
+            undo.close()
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
@@ -52,7 +61,7 @@ class Precisions:
             yield
 
     def _cast(self, weight: nn.Parameter, dtype: torch.dtype) -> Tensor:
-        stored = self._stored[weight]
+        stored = weight.data
         if dtype == self._dtype or not stored.is_floating_point():
             return stored
         if not self._small:
@@ -81,6 +90,18 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _layers(child)
+
+
+@contextlib.contextmanager
+def _fetched(layer: nn.Module) -> Iterator[None]:
+    """Brings in the weights that a device map has offloaded, and keeps its hooks off them."""
+    with contextlib.ExitStack() as stack:
+        for module in filter(has_offloaded_params, layer.modules()):
+            stack.enter_context(align_module_device(module))
+            hook: Any = module._hf_hook
+            hook.offload = False
+            stack.callback(setattr, hook, "offload", True)
+        yield
 
 
 def _has_fast_products(dtype: torch.dtype) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from spellproof.audit.precision import Cast
+from spellproof.protocol.release import Weights
 
 # The weights that share one scale, as in llama.cpp's Q8_0 and Q4_0.
 GROUP = 32
@@ -30,3 +31,10 @@ QUANTISERS: dict[str, Cast] = {
     "FP8 weights": to_fp8,
     "4-bit weights": partial(to_integers, bits=4),
 }
+
+
+def cheaper_than(pinned: Weights | None) -> dict[str, Cast]:
+    if pinned is None:
+        return QUANTISERS
+    bits = 4 if pinned in ("fp8", "int8") else 3
+    return {f"{bits}-bit weights": partial(to_integers, bits=bits)}

@@ -56,6 +56,7 @@ class Readings:
     offset_weight: float
     floors: list[Floor] = field(default_factory=list)
     control: Floor | None = None
+    rerouted: Floor | None = None  # of a mixture of experts, with its close choices turned
     prompt_sway: float = 0.0  # the worst anywhere in the prompt; measured with the control
     # Where a grammar allows too few tokens to fill the top list, and so to measure a ratio on.
     narrow: Mask | None = None

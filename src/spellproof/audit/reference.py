@@ -15,8 +15,13 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+from spellproof.audit.attention import WHOLE_MATRIX_IDS, attending, is_replaceable
 from spellproof.audit.precision import Cast, Precisions
-from spellproof.host.weights import best_device, load_model
+from spellproof.audit.rounding import Fp8Cache, InputRounding
+from spellproof.audit.routing import Rerouting
+from spellproof.host.footprint import holds_experts
+from spellproof.host.weights import load_spread
+from spellproof.protocol.faults import SetupError
 from spellproof.protocol.release import Precision, Release
 
 # The most logits that are held at once: 64 MiB, or 341 positions of a 49,152-token vocabulary.
@@ -38,16 +43,28 @@ class Reference:
         self.model = model
         self.release = release
         self.floor_dtype = floor_dtype
+        self.has_experts = any(map(holds_experts, model.modules()))
         self._rounded: torch.dtype = getattr(torch, floor_dtype)
         self._precisions = Precisions(model)
+        self._inputs = InputRounding(model, release.quantisation.activations)
+        # The floor has the coarser kind, and the control the other.
+        self._fp8_cache = Fp8Cache.TRUNCATING if release.quantisation.kv_cache else None
+        if self._fp8_cache and not is_replaceable(model):
+            kind = model.config.model_type
+            raise SetupError(f"the reference cannot round the KV cache of {kind} models")
         self._block = max(1, BLOCK_LOGITS // release.vocab_size)
         takes = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in takes), _CACHE_NAMES[0])
 
     @classmethod
     def load(cls, folder: Path, release: Release, floor_dtype: Precision) -> Self:
-        model = load_model(folder, getattr(torch, release.dtype), best_device())
+        model = load_spread(folder, getattr(torch, release.dtype), release.context_length)
         return cls(model, release, floor_dtype)
+
+    @property
+    def kept_bytes(self) -> int:
+        """Of the cast copies that a small model keeps beside its weights."""
+        return self._precisions.kept_bytes
 
     def exact(self, ids: Sequence[int], rows: int) -> Iterator[Tensor]:
         return self._prefill(ids, rows, torch.float32)
@@ -55,9 +72,16 @@ class Reference:
     def rounded(
         self, ids: Sequence[int], rows: int, *, dither: bool = False, alter: Cast | None = None
     ) -> Iterator[Tensor]:
-        """A pass in the floor's precision. With `dither` it rounds in a way of its own, which
-        nobody can predict."""
+        """A pass in the floor's precision, with whatever else the release lets a miner round. With
+        `dither` it rounds in a way of its own, which nobody can predict."""
         return self._prefill(ids, rows, self._rounded, alter, dither=dither)
+
+    def rerouted(self, ids: Sequence[int], rows: int) -> Iterator[Tensor]:
+        """A rounded pass in which every close choice of expert goes the other way."""
+        routing = Rerouting()
+        for dtype in (torch.float32, self._rounded):
+            next(self._prefill(ids, 1, dtype, routing=routing))
+        return self._prefill(ids, rows, self._rounded, routing=routing)
 
     def control(self, ids: Sequence[int], rows: int) -> Iterator[Tensor]:
         """An honest decode of the same tokens with other arithmetic: unfused attention, which
@@ -68,7 +92,7 @@ class Reference:
         cache = None
         for start, end in zip(starts, [*starts[1:], len(ids)], strict=True):
             keep = end - start if start >= first else 1
-            with self._unfused_attention():
+            with self._other_attention():
                 logits, cache = self.step(self._tensor(ids[start:end]), cache, keep)
             if start >= first:
                 yield logits[0]
@@ -76,7 +100,7 @@ class Reference:
     def step(self, ids: Tensor, cache: Any, keep: int, **inputs: Tensor) -> tuple[Tensor, Any]:
         """One step of an honest engine: the last logits [batch, keep, vocab], and the cache."""
         state = {} if cache is None else {self._cache_name: cache}
-        with self._precisions.running_in(self._rounded):
+        with self._running_in(self._rounded):
             output = self.model(ids, use_cache=True, logits_to_keep=keep, **state, **inputs)
         cache = next(value for value in output.values() if isinstance(value, Cache))
         return output.logits[:, -keep:].float(), cache
@@ -89,6 +113,7 @@ class Reference:
         alter: Cast | None = None,
         *,
         dither: bool = False,
+        routing: Rerouting | None = None,
     ) -> Iterator[Tensor]:
         # The head is fed one block at a time. Later blocks ride on a one-token pass, so that
         # whatever the model does after its head, such as capping logits, is still its own code.
@@ -100,29 +125,46 @@ class Reference:
             # A slice keeps the whole's strides, for which torch would copy the head's weights.
             return blocks.pop(0).clone(memory_format=torch.contiguous_format)
 
-        def run(ids: Sequence[int]) -> Tensor:
+        def run(ids: Sequence[int], routing: Rerouting | None = None) -> Tensor:
             head: Any = self.model.get_output_embeddings()
             with contextlib.ExitStack() as stack:
-                stack.enter_context(self._precisions.running_in(dtype, alter))
+                long = len(ids) > WHOLE_MATRIX_IDS
+                stack.enter_context(self._running_in(dtype, alter, in_blocks=long))
                 stack.enter_context(head.register_forward_pre_hook(feed_head))
+                if routing:
+                    stack.enter_context(routing)
                 if dither:
                     embedding = self.model.get_input_embeddings()
                     stack.enter_context(embedding.register_forward_hook(_dither))
                 logits: Tensor = self.model(self._tensor(ids), use_cache=False).logits
             return logits[0].float()
 
-        yield run(ids)
+        yield run(ids, routing)
         while blocks:
             yield run(ids[:1])
 
     @contextlib.contextmanager
-    def _unfused_attention(self) -> Iterator[None]:
-        before = self.model.config._attn_implementation
+    def _running_in(
+        self, dtype: torch.dtype, alter: Cast | None = None, *, in_blocks: bool = False
+    ) -> Iterator[None]:
+        rounds = dtype == self._rounded
+        with (
+            self._precisions.running_in(dtype, alter),
+            self._inputs.applied() if rounds else contextlib.nullcontext(),
+            attending(self.model, fp8=self._fp8_cache if rounds else None, in_blocks=in_blocks),
+        ):
+            yield
+
+    @contextlib.contextmanager
+    def _other_attention(self) -> Iterator[None]:
+        before, fp8_cache = self.model.config._attn_implementation, self._fp8_cache
         self.model.set_attn_implementation("eager")
+        self._fp8_cache = fp8_cache and Fp8Cache.NEAREST
         try:
             yield
         finally:
             self.model.set_attn_implementation(before)
+            self._fp8_cache = fp8_cache
 
     def _tensor(self, ids: Sequence[int]) -> Tensor:
         return torch.tensor([ids], device=self.model.device)

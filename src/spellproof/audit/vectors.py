@@ -42,6 +42,7 @@ class Trial(Struct, frozen=True, kw_only=True):
     top_ids: bytes  # [rows, KEPT] uint32
     exact: bytes  # [rows, KEPT + 1] float32
     errors: bytes  # [rounded passes, rows, KEPT + 1] float16, from `exact`
+    rerouted: bool = False  # `errors` ends with one more pass, that of a mixture of experts
 
     @classmethod
     def record(cls, reference: Reference, job: Job) -> Self:
@@ -51,6 +52,8 @@ class Trial(Struct, frozen=True, kw_only=True):
         top_ids = logits.topk(KEPT).indices
         exact = _condense(logits, top_ids)
         passes = [reference.rounded(ids, rows, dither=n > 0) for n in range(_ROUNDED_PASSES)]
+        if reference.has_experts:
+            passes.append(reference.rerouted(ids, rows))
         errors = torch.stack([_condense(torch.cat([*each]), top_ids) - exact for each in passes])
         return cls(
             job=job,
@@ -58,6 +61,7 @@ class Trial(Struct, frozen=True, kw_only=True):
             top_ids=top_ids.cpu().numpy().astype("<u4").tobytes(),
             exact=exact.cpu().numpy().astype("<f4").tobytes(),
             errors=errors.cpu().numpy().astype("<f2").tobytes(),
+            rerouted=reference.has_experts,
         )
 
     def tensors(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -70,7 +74,7 @@ class Trial(Struct, frozen=True, kw_only=True):
         return (
             read(self.top_ids, "<u4", rows, KEPT).long(),
             read(self.exact, "<f4", rows, KEPT + 1).float(),
-            read(self.errors, "<f2", _ROUNDED_PASSES, rows, KEPT + 1).float(),
+            read(self.errors, "<f2", _ROUNDED_PASSES + self.rerouted, rows, KEPT + 1).float(),
         )
 
     def shared_with(self, token_ids: Sequence[int]) -> int:
@@ -92,7 +96,8 @@ class RecordedReference(Reference):
     def __init__(self, trial: Trial, release: Release) -> None:
         self.release = release
         self._top_ids, self._exact, errors = trial.tensors()
-        self._plain, *dithered = errors
+        self._plain, *dithered = errors[:_ROUNDED_PASSES]
+        self.has_experts, self._rerouted = trial.rerouted, errors[-1]
         self._dithered = iter(dithered)
         # An examination asks of the model only where its tensors live.
         self.model = self._exact  # type: ignore[assignment]
@@ -104,6 +109,9 @@ class RecordedReference(Reference):
         self, ids: Sequence[int], rows: int, *, dither: bool = False, alter: object = None
     ) -> Iterator[Tensor]:
         return self._expand(self._exact + (next(self._dithered) if dither else self._plain), rows)
+
+    def rerouted(self, ids: Sequence[int], rows: int) -> Iterator[Tensor]:
+        return self._expand(self._exact + self._rerouted, rows)
 
     def _expand(self, condensed: Tensor, rows: int) -> Iterator[Tensor]:
         logits = condensed[:rows, KEPT:].repeat(1, self.release.vocab_size)

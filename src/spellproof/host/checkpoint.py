@@ -15,9 +15,17 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from pydantic import ValidationError
 
 from spellproof.host.files import read_text
+from spellproof.host.formats import UnauditableError, quantisation_of
 from spellproof.host.settings import describe
 from spellproof.protocol.faults import SetupError
-from spellproof.protocol.release import GrammarOptions, Precision, Release
+from spellproof.protocol.release import (
+    Activations,
+    GrammarOptions,
+    KVCache,
+    Precision,
+    Quantisation,
+    Release,
+)
 from spellproof.protocol.vocabulary import Vocabulary
 
 _SMALL_FILES = ["*.json", "*.jinja"]
@@ -58,16 +66,38 @@ class Checkpoint:
                 raise SetupError(f"{file} of {name} is not the one in release {release.id}")
         return checkpoint
 
-    def release(self, dtype: Precision | None = None) -> Release:
-        """Pin these files, by default in the precision that they were saved in."""
+    def release(
+        self,
+        dtype: Precision | None = None,
+        *,
+        activations: Activations | None = None,
+        kv_cache: KVCache | None = None,
+        context_length: int | None = None,
+        defaults: dict[str, Any] | None = None,
+    ) -> Release:
+        """Pin these files, by default in the precision that they were saved in.
+
+        A multimodal wrapper may leave its text model's sizes to transformers, which a gateway does
+        not import. `defaults` are those.
+        """
         outer = self.json("config.json", required=True)
-        config = outer | outer.get("text_config", {})
+        inner = outer.get("text_config") or {}
+        config = outer | {key: value for key, value in inner.items() if value is not None}
+        states_context = any(config.get(key) for key in _CONTEXT_KEYS)
+        if self.is_wrapper and not (config.get("vocab_size") and states_context):
+            if defaults is None:
+                raise SetupError(
+                    f"config.json of {self.name} leaves the text model's sizes out; "
+                    "pin it with `spellproof-validator release`, and pass --release"
+                )
+            sizes = ("vocab_size", *_CONTEXT_KEYS)
+            config |= {key: defaults[key] for key in sizes if key in defaults}
         if config.get("is_encoder_decoder"):
             raise SetupError(f"{self.name} is an encoder-decoder model; only decoders are served")
-        if "quantization_config" in config:
-            raise SetupError(f"{self.name} is a quantised checkpoint, which cannot be audited")
         saved = config.get("dtype") or config.get("torch_dtype")
         context = next((config[key] for key in _CONTEXT_KEYS if config.get(key)), None)
+        if context_length and context and context_length > context:
+            raise SetupError(f"{self.name} has a context of {context}, not {context_length}")
         ends, eos = self._end_of_turn_ids(config), max(self._eos_ids(), default=None)
         try:
             release = Release(
@@ -79,14 +109,20 @@ class Checkpoint:
                 dtype=dtype or (saved if saved in get_args(Precision) else "float32"),
                 vocab_size=config.get("vocab_size", 0),
                 # Models with no position table, such as state-space ones, state no limit.
-                context_length=context or 2048,
+                context_length=context_length or context or 2048,
                 end_of_turn_ids=ends,
                 grammar=GrammarOptions(end_id=None if eos in ends[-1:] else eos),
+                quantisation=self._quantisation(config, activations, kv_cache),
             )
         except ValidationError as error:
             raise SetupError(f"config.json of {self.name}: {describe(error)}") from None
         self.vocabulary(release)  # refuses a tokenizer whose bytes cannot be known
         return release
+
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether the text model lies inside a multimodal one."""
+        return bool(self.json("config.json").get("text_config"))
 
     def vocabulary(self, release: Release) -> Vocabulary:
         tokenizer = read_text(self.folder / "tokenizer.json")
@@ -103,6 +139,26 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise SetupError(f"{path} does not hold a JSON object")
         return content
+
+    def _quantisation(
+        self, config: dict[str, Any], activations: Activations | None, kv_cache: KVCache | None
+    ) -> Quantisation:
+        try:
+            stated = quantisation_of(config.get("quantization_config"))
+        except UnauditableError as reason:
+            raise SetupError(f"{self.name} cannot be audited: {reason}") from None
+        if activations and not stated.weights:
+            raise SetupError(f"{self.name} is not quantised, so no engine rounds its activations")
+        if activations and stated.activations not in (None, activations):
+            raise SetupError(f"{self.name} has {stated.activations} activations, not {activations}")
+        if kv_cache and config.get("kv_lora_rank"):
+            raise SetupError(
+                f"{self.name} caches a latent in place of keys and values, and the reference "
+                "cannot round that; leave the KV cache undeclared"
+            )
+        return Quantisation(
+            weights=stated.weights, activations=stated.activations or activations, kv_cache=kv_cache
+        )
 
     def _end_of_turn_ids(self, config: dict[str, Any]) -> tuple[int, ...]:
         """The model's own end ids and the tokenizer's, as vLLM stops on both."""

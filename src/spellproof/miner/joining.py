@@ -69,13 +69,14 @@ def join_subnet(settings: MinerSettings, source: str) -> str:
 
 
 def serve_line(url: str, checkpoint: Checkpoint, release: Release, settings: MinerSettings) -> str:
-    """Flags that are vLLM's defaults today are stated too, where an audit depends on them."""
+    """Flags that are vLLM's defaults today are stated too, where an audit depends on them. It
+    reads how weights and activations are quantised from the checkpoint."""
     server = urlsplit(url)
     flags = {
         "revision": checkpoint.revision,
         "tokenizer-revision": checkpoint.revision,
         "dtype": release.dtype,
-        "kv-cache-dtype": "auto",
+        "kv-cache-dtype": release.quantisation.kv_cache or "auto",
         "generation-config": "vllm",
         "logprobs-mode": "raw_logprobs",
         "structured-outputs-config.backend": "guidance",
@@ -86,6 +87,8 @@ def serve_line(url: str, checkpoint: Checkpoint, release: Release, settings: Min
         "port": server.port,
     }
     words = [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
+    if checkpoint.is_wrapper:
+        words.append("--language-model-only")
     return shlex.join(["vllm", "serve", checkpoint.name, *words])
 
 

@@ -10,6 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from spellproof.protocol.evidence import TOP
 
 Precision = Literal["bfloat16", "float16", "float32"]
+Weights = Literal["fp8", "int8", "fp4", "int4"]
+Activations = Literal["fp8", "int8"]
+KVCache = Literal["fp8"]
 
 _Tag = Annotated[str, Field(pattern=r"^\S+$")]
 
@@ -29,6 +32,21 @@ class GrammarOptions(BaseModel):
     end_id: int | None = None
 
 
+class Quantisation(BaseModel):
+    """What a miner may hold in less than the release's dtype. The noise floor includes it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    weights: Weights | None = None  # as the checkpoint stores them
+    activations: Activations | None = None  # the inputs of linear layers, scaled for each token
+    kv_cache: KVCache | None = None  # E4M3 with a scale of one
+
+    def __str__(self) -> str:
+        names = ("weights", "activations", "KV cache")
+        kinds = zip((self.weights, self.activations, self.kv_cache), names, strict=True)
+        return ", ".join(f"{kind} {name}" for kind, name in kinds if kind)
+
+
 class Release(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -43,6 +61,7 @@ class Release(BaseModel):
     context_length: int = Field(ge=2)
     end_of_turn_ids: tuple[int, ...]
     grammar: GrammarOptions = GrammarOptions()
+    quantisation: Quantisation = Quantisation()
 
     @property
     def grammar_end_id(self) -> int:
@@ -60,4 +79,6 @@ class Release(BaseModel):
         content = self.model_dump(mode="json", exclude={"repository", "revision"})
         if self.grammar == GrammarOptions():  # so its defaults can never change within a format
             del content["grammar"]
+        if self.quantisation == Quantisation():
+            del content["quantisation"]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -45,7 +45,8 @@ async def check_server(url: str, standard: Standard, longest: int) -> Fitness:
             if tokens.agrees:
                 raise
             raise EngineError(f"{error}. It has another tokenizer: {tokens.detail}") from None
-        fitness = diagnose(tokens, results, await server.cache_dtype())
+        allowed = release.quantisation.kv_cache
+        fitness = diagnose(tokens, results, await server.cache_dtype(), allowed)
         return replace(await with_masks(fitness, server.generate, standard), engine=url)
     except EngineError as error:
         return Fitness(engine=url, passes=False, summary=f"would fail: {error}")

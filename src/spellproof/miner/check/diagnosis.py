@@ -17,6 +17,10 @@ _TOLERATED_FLAGS = 1
 # 4-bit weights are off by about 1 in the worst logprob of a position, and other models by over 3.
 _OTHER_MODEL_ERROR = 2.5
 
+# Values of vLLM's --kv-cache-dtype: those that any release allows, and those that one may declare.
+_UNROUNDED = ("auto", "bfloat16", "float16", "float32")
+_SPELLINGS: dict[str | None, tuple[str, ...]] = {"fp8": ("fp8", "fp8_e4m3")}
+
 _RAW = "start vLLM with --logprobs-mode raw_logprobs"
 
 
@@ -31,13 +35,16 @@ def compare_tokens(ours: Mapping[str, list[int]], theirs: Mapping[str, list[int]
     return Stage("tokens", True, f"{len(ours)} texts tokenize as in the release")
 
 
-def diagnose(tokens: Stage, results: Sequence[Result], cache_dtype: str | None) -> Fitness:
+def diagnose(
+    tokens: Stage, results: Sequence[Result], cache_dtype: str | None, allowed: str | None = None
+) -> Fitness:
+    """`cache_dtype` is the engine's, if known, and `allowed` the one that the release declares."""
     # A drawn job's logprobs count here too. Only its draws may differ in a greedy-only engine.
     flags = [(each, found) for each in results if (found := _disqualifying(each))]
     flagrant = any(each.verdict.flagrant and each.transcript.sampling.greedy for each, _ in flags)
     if flagrant or len(flags) > _TOLERATED_FLAGS:
         flags.sort(key=lambda flag: flag[1].check is not Check.FINGERPRINT)
-        cause = _cause(flags, results, tokens, cache_dtype)
+        cause = _cause(flags, results, tokens, cache_dtype, allowed)
         count = f"{len(flags)} of {len(results)} replies are flagged"
         logprobs = Stage("logprobs", False, f"{count}. {_describe(*flags[0])}", cause)
         summary = f"would fail: {logprobs.detail}. Likely cause: {cause}"
@@ -96,13 +103,15 @@ def _cause(
     results: Sequence[Result],
     tokens: Stage,
     cache_dtype: str | None,
+    allowed: str | None,
 ) -> str:
     flagged = [each for each, finding in flags if finding.check is Check.FINGERPRINT]
     if any(np.max(each.transcript.top_logprobs) > 0 for each in results):
         return f"logits in place of logprobs; {_RAW}"
-    if cache_dtype and cache_dtype not in ("auto", "bfloat16", "float16", "float32"):
+    if cache_dtype and cache_dtype not in (*_UNROUNDED, *_SPELLINGS.get(allowed, ())):
         kind = "an FP8" if cache_dtype.startswith("fp8") else "a quantised"
-        return f"{kind} KV cache: the server reports --kv-cache-dtype {cache_dtype}; set it to auto"
+        reports = f"the server reports --kv-cache-dtype {cache_dtype}"
+        return f"{kind} KV cache: {reports}; set it to {allowed or 'auto'}"
     if not flagged:
         return "another sampler: a logits processor, or a setting that the engine ignores"
     hit, tried = (Counter(map(_is_processed, group)) for group in (flagged, results))
@@ -112,7 +121,7 @@ def _cause(
         return "other RoPE scaling or another attention window, as only long prompts differ"
     if np.median([each.first_error for each in results]) > _OTHER_MODEL_ERROR:
         return "another model" + ("" if tokens.agrees else ", perhaps with another tokenizer")
-    cache = "" if cache_dtype else "an FP8 KV cache, "
+    cache = "" if cache_dtype or allowed else "an FP8 KV cache, "
     return f"quantised weights (--quantization), {cache}a lower precision, or a fine-tune"
 
 

@@ -14,6 +14,7 @@ from spellproof.protocol.faults import SetupError
 if TYPE_CHECKING:
     from spellproof.audit.calibrate import Recording
     from spellproof.audit.calibration import Calibration
+    from spellproof.audit.reference import Reference
     from spellproof.host.checkpoint import Checkpoint
     from spellproof.protocol.release import Release
 
@@ -34,6 +35,15 @@ class Dtype(StrEnum):
     FLOAT32 = "float32"
 
 
+class EightBit(StrEnum):
+    FP8 = "fp8"
+    INT8 = "int8"
+
+
+class CacheDtype(StrEnum):
+    FP8 = "fp8"
+
+
 Responses = Annotated[int, typer.Option(min=8, help="How many honest responses to measure.")]
 Recorded = Annotated[
     list[str] | None,
@@ -49,20 +59,43 @@ def release(
     out: Annotated[Path, typer.Option(help="The folder to write the files to.")] = Path(),
     revision: Annotated[str | None, typer.Option(help="A branch, tag or commit.")] = None,
     dtype: Annotated[Dtype | None, typer.Option(help="Default: as the model was saved.")] = None,
+    kv_cache: Annotated[
+        CacheDtype | None, typer.Option(help="Let miners keep the KV cache in this precision.")
+    ] = None,
+    activations: Annotated[
+        EightBit | None,
+        typer.Option(help="Let miners round activations. Default: as the checkpoint states."),
+    ] = None,
+    context_length: Annotated[
+        int | None, typer.Option(min=64, help="Serve a shorter context than the model's.")
+    ] = None,
     responses: Responses = RESPONSES,
     recorded: Recorded = None,
 ) -> None:
     """Pin and calibrate a model: writes release.json, calibration.json and vectors.json."""
+    from spellproof.audit.calibrate import load_reference
     from spellproof.host.checkpoint import Checkpoint
     from spellproof.host.files import private_folder, write_private
+    from spellproof.host.weights import text_settings
 
-    checkpoint = Checkpoint.fetch(model, revision, weights=True)
-    pinned = checkpoint.release(dtype.value if dtype else None)
+    # What cannot be audited is refused before its weights are downloaded.
+    checkpoint = Checkpoint.fetch(model, revision, weights=False)
+    pinned = checkpoint.release(
+        dtype.value if dtype else None,
+        activations=activations.value if activations else None,
+        kv_cache=kv_cache.value if kv_cache else None,
+        context_length=context_length,
+        defaults=text_settings(checkpoint.folder) if checkpoint.is_wrapper else None,
+    )
+    checkpoint = Checkpoint.fetch(model, checkpoint.revision, weights=True)
     path = private_folder(out) / "release.json"
     _calibrate_to(out / "calibration.json", checkpoint, pinned, responses, recorded or [])
-    _record_vectors(out / "vectors.json", checkpoint, pinned)
+    reference = load_reference(checkpoint.folder, pinned)
+    _record_vectors(out / "vectors.json", checkpoint, reference)
     write_private(path, pinned.model_dump_json(indent=2).encode() + b"\n")
-    typer.echo(f"Wrote {path}: release {pinned.id}, in {pinned.dtype}.")
+    declared = f" with {pinned.quantisation}" if str(pinned.quantisation) else ""
+    typer.echo(f"Wrote {path}: release {pinned.id}, in {pinned.dtype}{declared}.")
+    typer.echo("\n".join(_describe_needs(reference)))
 
 
 def calibrate(
@@ -120,8 +153,10 @@ def describe_calibration(calibration: "Calibration") -> list[str]:
     """What it covers, and what it can and cannot tell apart."""
     from spellproof.host.logs import printable
 
+    declared = calibration.declared
+    rounding = calibration.floor_dtype + (f", with {declared}," if declared else "")
     lines = [
-        f"Rounding to {calibration.floor_dtype} moves a logit by {calibration.typical_sway:.3g}.",
+        f"Rounding to {rounding} moves a logit by {calibration.typical_sway:.3g}.",
         "Honest engines covered, with their noise-floor ratio:",
         *(
             f"  {math.exp(source.pooled.shape.mean):.2f}  {printable(source.engine)}, on "
@@ -140,6 +175,8 @@ def describe_calibration(calibration: "Calibration") -> list[str]:
         remedy = "a release with --dtype float16 may be sharper"
         if calibration.floor_dtype == "float16":
             remedy = "check that every recording is honest"
+        if declared:
+            remedy = "that is the price of the rounding that this release declares"
         lines.append(f"Honest noise hides some cheats; {remedy}.")
     return lines
 
@@ -155,15 +192,29 @@ def _calibrate_to(
     typer.echo("\n".join([*describe_calibration(calibration), f"Wrote {path}."]))
 
 
-def _record_vectors(path: Path, checkpoint: "Checkpoint", release: "Release") -> None:
-    from spellproof.audit.calibrate import load_reference
+def _describe_needs(reference: "Reference") -> list[str]:
+    from spellproof.audit.calibrate import hardware
+    from spellproof.audit.needs import needs
+
+    timed, *scaled = needs(reference)
+    return [
+        f"An audit worker on this {hardware(reference.model.device)} needs, for each audit:",
+        *(
+            f"  {need.tokens:>9,} tokens: {need.memory / 2**30:6.1f} GiB, {need.seconds:7.1f} s "
+            f"({'timed' if need is timed else 'estimated'})"
+            for need in (timed, *scaled)
+        ),
+    ]
+
+
+def _record_vectors(path: Path, checkpoint: "Checkpoint", reference: "Reference") -> None:
     from spellproof.audit.trial_jobs import trial_jobs
     from spellproof.audit.vectors import record_vectors
     from spellproof.validator.commands.progress import progress
 
-    jobs = trial_jobs(checkpoint.folder, release)
+    jobs = trial_jobs(checkpoint.folder, reference.release)
     with progress("Recording vectors", len(jobs)) as advance:
-        record_vectors(path, load_reference(checkpoint.folder, release), jobs, advance)
+        record_vectors(path, reference, jobs, advance)
     typer.echo(f"Wrote {path}, with which miners check their engines.")
 
 

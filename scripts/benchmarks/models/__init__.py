@@ -1,0 +1,1 @@
+"""Honest and cheating miners on quantised releases and other architectures."""
