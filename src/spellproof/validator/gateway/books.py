@@ -46,7 +46,9 @@ class Books:
                 output = max(0, min(billed, len(stream.token_ids)))
                 work = replace(stream.work(order.id, now), choice=relay.index)
                 work = self._paid(work, output and prompt * output // relay.tokens, output)
-                urgency = Urgency.CALLER_WAITS if caller_waits else self._draw(stream)
+                urgency = Urgency.CALLER_WAITS if caller_waits else self._draw(stream, work.earned)
+                demand = self._offerings[stream.release].demand
+                demand.note(len(stream.job.prompt_ids), work.earned, now)
                 jobs.append(_queued(work, urgency))
         if ending is Ending.FAILED:  # the caller pays only for what a miner is paid for
             prompt = sum(work.prompt_tokens for work in jobs)
@@ -84,12 +86,13 @@ class Books:
         earned = self._offerings[work.release].settings.prices.earnings(prompt, output)
         return replace(work, prompt_tokens=prompt, output_tokens=output, earned=earned)
 
-    def _draw(self, stream: Stream) -> Urgency | None:
+    def _draw(self, stream: Stream, earned: int) -> Urgency | None:
         """Drawn only now that the job has ended, so nothing on the wire can have shown it."""
         standing = self._standing(stream.miner, stream.release)
         offering = self._offerings[stream.release]
         proven_rate, backlog = offering.settings.audit_rate, offering.backlog.jobs
-        rate = audit_rate(standing, proven_rate=proven_rate, backlog=backlog)
+        worth = offering.demand.worth(earned)
+        rate = audit_rate(standing, proven_rate=proven_rate, backlog=backlog, worth=worth)
         if self._rng.random() >= rate:
             return None
         return Urgency.WATCHED if is_watched(standing) else Urgency.ROUTINE

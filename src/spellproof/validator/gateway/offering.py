@@ -9,6 +9,7 @@ from typing import Self
 from spellproof.host.checkpoint import Checkpoint
 from spellproof.protocol.release import Release
 from spellproof.validator.api.model import ServedModel
+from spellproof.validator.policy.demand import Demand
 from spellproof.validator.probes import ProbeMaker
 from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store.queue import Backlog
@@ -20,6 +21,7 @@ class Offering:
     settings: ValidatorSettings  # with this release's own prices
     model: ServedModel
     backlog: Backlog = field(default_factory=lambda: Backlog(0, {}, None))
+    demand: Demand = field(default_factory=Demand)
 
     @classmethod
     def load(cls, settings: ValidatorSettings, checkpoint: Checkpoint, release: Release) -> Self:

@@ -18,6 +18,8 @@ from spellproof.validator.policy.scrutiny import BACKLOG_LIMIT, probes_wanted
 
 # A miner that declares less room than this cannot be probed, and so stays on probation.
 SHORTEST_CONTEXT = 256
+# Ordinary probes are about as long as callers' prompts that are shorter than this.
+LONG_PROMPT = 200
 
 
 # Records a probe's stream, paid or not. The future ends once the store shows it.
@@ -48,11 +50,13 @@ class Prober:
 
     def _send(self, link: Link, offering: Offering, *, short: bool, paid: bool) -> None:
         room = min(link.grant.context_length, offering.release.context_length)
+        length = 0 if short else offering.demand.prompt_tokens(self._rng, time.time())
         prompt_ids, sampling = offering.probes.make(
             short=short,
             context_length=room,
             seeded=link.grant.seeded,
             constrains=link.grant.constrains,
+            prompt_tokens=length if length >= LONG_PROMPT else None,
         )
         address = link.entry.address
         self._under_way[address] += 1

@@ -1,5 +1,8 @@
 """How much of a miner's work is audited, and when it is sent probes."""
 
+import heapq
+import random
+from collections.abc import Mapping
 from enum import IntEnum
 
 from spellproof.validator.policy.standing import WATCH_JOBS, Standing
@@ -40,14 +43,23 @@ def looks_back(before: Standing, after: Standing) -> bool:
     return bool(after.watch and not before.watch and after.strikes == before.strikes)
 
 
-def audit_rate(standing: Standing, *, proven_rate: float, backlog: int) -> float:
-    """The chance that a clean caller job is audited. Probes and soft misses always are."""
+def audit_rate(standing: Standing, *, proven_rate: float, backlog: int, worth: float = 1) -> float:
+    """The chance that a clean caller job is audited. Probes and soft misses always are.
+
+    A job that earns as much as `worth` average ones has the chances of them all.
+    """
     if is_watched(standing) or proven_rate >= 1:
         return 1.0
     rate = max(proven_rate, PASSES_TO_HALVE / (PASSES_TO_HALVE + standing.passes))
     if backlog > BACKLOG_LIMIT:
         rate *= max(THINNEST_SAMPLE, BACKLOG_LIMIT / backlog)
-    return rate
+    return min(1.0, rate * max(1.0, worth))
+
+
+def top_up(earnings: Mapping[int, int], count: int, rng: random.Random) -> list[int]:
+    """Draws `count` of the jobs, each in proportion to what it earned. Unpaid ones come last."""
+    waits = {job: (not pay, rng.expovariate(max(pay, 1))) for job, pay in earnings.items()}
+    return heapq.nsmallest(count, waits, key=waits.__getitem__)
 
 
 def probes_wanted(standing: Standing, now: float) -> int:

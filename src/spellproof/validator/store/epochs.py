@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import ColumnElement, Connection, case, exists, func, insert, select, update
 
 from spellproof.validator.policy.pay import Tally, weights
-from spellproof.validator.policy.scrutiny import EPOCH_SAMPLE, Urgency
+from spellproof.validator.policy.scrutiny import EPOCH_SAMPLE, Urgency, top_up
 from spellproof.validator.store import queue
 from spellproof.validator.store.log import Seat
 from spellproof.validator.store.schema import audits, epochs, ledger, standings, work
@@ -50,8 +50,9 @@ def close_epoch(db: Connection, now: float, *, older_than: float, rng: random.Ra
     short = short.group_by(work.c.miner, work.c.release).having(sampled < EPOCH_SAMPLE)
     for miner, release, count in db.execute(short).all():
         theirs = served & (work.c.miner == miner) & (work.c.release == release)
-        rest = db.scalars(select(work.c.number).where(theirs, queue.auditable())).all()
-        queue.enqueue(db, rng.sample(rest, min(len(rest), EPOCH_SAMPLE - count)), Urgency.ROUTINE)
+        rest = db.execute(select(work.c.number, work.c.earned).where(theirs, queue.auditable()))
+        earnings = {row.number: row.earned for row in rest}
+        queue.enqueue(db, top_up(earnings, EPOCH_SAMPLE - count, rng), Urgency.ROUTINE)
 
 
 def settle_epochs(db: Connection, now: float) -> list[int]:
