@@ -19,7 +19,7 @@ _KEEP_CAST_WEIGHTS = 2**29
 
 class Precisions:
     def __init__(self, model: nn.Module) -> None:
-        self._layers = list(_layers(model))
+        self._layers = {layer: [*layer.parameters()] for layer in _layers(model)}
         weights = list(model.parameters())
         self._offloads = any(weight.is_meta for weight in weights)
         count = sum(weight.numel() for weight in weights)
@@ -40,11 +40,12 @@ class Precisions:
         def cast(layer: nn.Module, *_: Any) -> None:
             if self._offloads:
                 undo.enter_context(_fetched(layer))
-            is_block = any(True for _ in layer.children())
-            for weight in layer.parameters():
-                undo.callback(setattr, weight, "data", weight.data)
+            # Offloaded weights are new objects each time that they are fetched.
+            weights = [*layer.parameters()] if self._offloads else self._layers[layer]
+            undo.callback(_put_back, weights, [weight.data for weight in weights])
+            for weight in weights:
                 weight.data = self._cast(weight, dtype)
-                if alter and is_block and weight.dim() > 1:
+                if alter and weight.dim() > 1 and any(True for _ in layer.children()):
                     weight.data = alter(weight.data)
 
         def restore(*_: Any) -> None:
@@ -90,6 +91,11 @@ def _layers(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _layers(child)
+
+
+def _put_back(weights: list[nn.Parameter], stored: list[Tensor]) -> None:
+    for weight, data in zip(weights, stored, strict=True):
+        weight.data = data
 
 
 @contextlib.contextmanager
