@@ -20,7 +20,6 @@ from scripts.benchmarks.detection.detectors import Detector, detectors
 from scripts.benchmarks.detection.honest import HONEST, brief_pools, hostile_pools
 from scripts.benchmarks.detection.llamacpp import NAME as LLAMACPP
 from scripts.benchmarks.detection.llamacpp import llamacpp_cheater
-from scripts.benchmarks.detection.plot import plot
 from scripts.benchmarks.detection.pools import Lab, Scored
 from scripts.benchmarks.detection.strikes import (
     GIVE_UP_TOKENS,
@@ -51,7 +50,7 @@ def main(
     llamacpp_url: Annotated[
         str | None, typer.Option(help="A llama-server that runs the model in Q8_0.")
     ] = None,
-    cache: Annotated[Path, typer.Option(help="Where pools are kept.")] = Path(".bench/detection"),
+    cache: Annotated[Path, typer.Option(help="Where pools are kept.")] = Path(".bench_cache"),
     plot_to: Annotated[Path | None, typer.Option("--plot", help="An SVG file to draw.")] = None,
 ) -> None:
     """Runs real cheats and honest miners past the audit. Exits 1 if a target is missed."""
@@ -76,6 +75,8 @@ def main(
     medians = _report_cheats(cheaters, ours_and_peers)
     met &= all(row["Spellproof"] <= TARGETS[name] for name, row in medians.items())
     if plot_to:
+        from scripts.benchmarks.detection.plot import plot  # only this needs matplotlib
+
         plot(medians, plot_to)
 
     if not release:
