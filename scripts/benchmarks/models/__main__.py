@@ -1,5 +1,6 @@
 """Calibrates a release of each kind, and audits honest and cheating miners under it."""
 
+import gc
 import resource
 import tempfile
 import time
@@ -63,10 +64,12 @@ def main(
             cheat = q4
         else:
             honest = {"built-in engine": served(rig.engine(), jobs, release)}
+            gc.collect()
             cheat = served(CHEATS["int4"].build(rig), jobs[:CHEATING_REPLIES], release)
         if release.quantisation.activations:
             honest["compressed-tensors"] = by_compressed_tensors(checkpoint, jobs, release)
 
+        gc.collect()
         calibration = make_calibration(checkpoint, release, responses)
         print(*describe_calibration(calibration), sep="\n", flush=True)
         auditor = Auditor.load(checkpoint.folder, release, calibration)

@@ -44,7 +44,7 @@ class Rerouting(TorchFunctionMode):
 
     def __enter__(self) -> "Rerouting":
         self._stage, self._noted = next(self._stages), iter(self._choices)
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __torch_function__(
