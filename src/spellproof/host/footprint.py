@@ -8,7 +8,7 @@ from torch import nn
 _FLOAT32 = 4
 
 # The float32 copies of a token's hidden state, and of its widest product, that a layer holds at
-# once. docs/models.md compares the sum with what an audit really took.
+# once. Counted in the Llama layer, with some to spare.
 _HIDDEN_COPIES = 8
 _PRODUCT_COPIES = 3
 
