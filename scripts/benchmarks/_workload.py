@@ -1,0 +1,72 @@
+"""The work that the engine and the audit are timed on."""
+
+import asyncio
+import random
+import time
+
+import torch
+from tokenizers import Tokenizer
+
+from spellproof.audit.calibrate import hardware
+from spellproof.host.checkpoint import Checkpoint
+from spellproof.host.weights import best_device
+from spellproof.miner.settings import MinerSettings
+from spellproof.miner.torch_engine import TorchEngine
+from spellproof.miner.vllm.server import Server
+from spellproof.protocol.job import Job
+from spellproof.protocol.sampling import Sampling
+from spellproof.protocol.transcript import Transcript
+from spellproof.validator.conversations import conversation
+
+STREAMS, PROMPT_TOKENS, NEW_TOKENS, TEMPERATURE = 32, 48, 96, 0.8
+
+
+class Workload:
+    def __init__(self, model: str) -> None:
+        self.checkpoint = Checkpoint.fetch(model, weights=True)
+        self.release = self.checkpoint.release()
+        self._vocabulary = self.checkpoint.vocabulary(self.release)
+        self._tokenizer = Tokenizer.from_str(self._vocabulary.tokenizer_json)
+        # Engines run on past the end of a turn, so that every reply has the same length.
+        self._endless = self.release.model_copy(update={"end_of_turn_ids": ()})
+        self._rng = random.Random(0)
+
+    @property
+    def title(self) -> str:
+        machine = f"{hardware(best_device())}, {torch.get_num_threads()} threads"
+        return f"{self.release.repository} in {self.release.dtype} on {machine}"
+
+    def engine(self, slots: int) -> TorchEngine:
+        return TorchEngine.load(self.checkpoint, self._endless, MinerSettings(slots=slots))
+
+    def vllm(self, url: str) -> Server:
+        return Server(url, self._endless, self._vocabulary)
+
+    def jobs(self, count: int) -> list[Job]:
+        """Prose to go on with. Each starts with a word of its own, so no prefix cache helps."""
+        words = [at for at, word in enumerate(self._vocabulary.spellings) if word.istitle()]
+        jobs = []
+        for first in self._rng.sample(words, count):
+            prose = conversation(self._rng, brief=True, words=PROMPT_TOKENS)[-1]["content"]
+            ids = [first, *self._tokenizer.encode(f". {prose}").ids][:PROMPT_TOKENS]
+            seed = self._rng.getrandbits(63)
+            sampling = Sampling(max_tokens=NEW_TOKENS, temperature=TEMPERATURE, seed=seed)
+            jobs.append(Job(id=str(first), prompt_ids=ids, sampling=sampling))
+        return jobs
+
+    async def run(
+        self, engine: TorchEngine | Server, jobs: list[Job]
+    ) -> tuple[list[Transcript], float]:
+        """Streams all the jobs at once. Gives their transcripts, and the tokens a second."""
+
+        async def collect(job: Job) -> list:
+            return [token async for token in engine.generate(job)]
+
+        began = time.perf_counter()
+        replies = await asyncio.gather(*map(collect, jobs))
+        rate = sum(map(len, replies)) / (time.perf_counter() - began)
+        transcripts = []
+        for job, tokens in zip(jobs, replies, strict=True):
+            ids, _, rows = zip(*tokens, strict=True)
+            transcripts.append(Transcript.of(job, [*ids], b"".join(rows), self.release))
+        return transcripts, rate

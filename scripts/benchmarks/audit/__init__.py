@@ -1,0 +1,1 @@
+"""The audit beside vLLM scoring the same transcripts."""

@@ -1,0 +1,1 @@
+"""The built-in engine beside vLLM and transformers."""

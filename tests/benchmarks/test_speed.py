@@ -1,0 +1,58 @@
+"""The engine's and the audit's benchmarks do the work that they name. Nothing is timed."""
+
+import pytest
+import typer
+from msgspec.structs import replace
+
+from scripts.benchmarks import _vllm, _workload
+from scripts.benchmarks._workload import PROMPT_TOKENS, Workload
+from scripts.benchmarks.audit import scorers
+from scripts.benchmarks.audit.__main__ import serve
+from scripts.benchmarks.engine import __main__ as engine
+from spellproof.host.settings import DEFAULT_MODEL
+
+
+@pytest.fixture(scope="module")
+def workload():
+    return Workload(DEFAULT_MODEL)
+
+
+@pytest.fixture
+def short_replies(monkeypatch):
+    for module in (_workload, engine):
+        monkeypatch.setattr(module, "NEW_TOKENS", 4)
+
+
+def test_prompts_have_the_stated_length_and_share_no_prefix(workload):
+    prompts = [job.prompt_ids for job in workload.jobs(32)]
+    assert {len(ids) for ids in prompts} == {PROMPT_TOKENS}
+    assert len({ids[0] for ids in prompts}) == 32
+
+
+def test_vllm_may_be_left_out_or_named_and_a_wrong_name_is_refused(workload, tmp_path):
+    for choice, url in [("none", None), ("http://127.0.0.1:1/v1/", "http://127.0.0.1:1")]:
+        with _vllm.serving(choice, workload) as found:
+            assert found == url
+    with (
+        pytest.raises(typer.BadParameter, match="bin/vllm"),
+        _vllm.serving(str(tmp_path), workload),
+    ):
+        pass
+
+
+@pytest.mark.model
+def test_the_engine_benchmark_prints_a_row_for_each_engine(workload, short_replies, capsys):
+    engine.compare(workload, None, generate=True, streams=[2], rounds=1)
+    _, ours, stock = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert (ours[:2], ours[-1], stock[:2]) == (["spellproof", "2"], "1.00", ["generate", "2"])
+
+
+@pytest.mark.model
+async def test_the_audit_benchmark_times_only_transcripts_that_pass(
+    workload, short_replies, monkeypatch
+):
+    monkeypatch.setattr(scorers, "_auditor", scorers._auditor.__wrapped__)
+    (honest,), _ = await serve(workload, workload.engine(1), streams=1, wanted=1)
+    scorers._audit(DEFAULT_MODEL, None, honest)
+    with pytest.raises(RuntimeError, match="did not pass"):
+        scorers._audit(DEFAULT_MODEL, None, replace(honest, top_ids=[]))
