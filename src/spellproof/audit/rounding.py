@@ -75,11 +75,13 @@ class InputRounding:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
+        inside = contextlib.ExitStack()
+
         def enter(*_: Any) -> None:
-            self._mode.__enter__()
+            inside.enter_context(self._mode)
 
         def leave(*_: Any) -> None:
-            self._mode.__exit__(None, None, None)
+            inside.close()
 
         with contextlib.ExitStack() as stack:
             for module in self._modules:
