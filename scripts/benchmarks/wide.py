@@ -1,0 +1,98 @@
+"""scripts/bench wide: each feature through the interface that users call, small and large."""
+
+import asyncio
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import typer
+import uvloop
+
+from scripts.benchmarks._stage import ROOT, Stage
+from spellproof.host.settings import DEFAULT_MODEL
+
+REPEATS = 7
+_SENTENCE = "The tide came in over the flats, and the boats swung round on their moorings. "
+
+
+def _chat(content: str = "Name a river.", **fields: object) -> dict[str, object]:
+    messages = [{"role": "user", "content": content}]
+    return {"model": DEFAULT_MODEL, "messages": messages, "max_tokens": 16} | fields
+
+
+def _object(properties: int) -> dict[str, object]:
+    fields = {f"field_{number}": {"type": "integer"} for number in range(properties)}
+    return {"type": "object", "properties": fields, "required": list(fields)}
+
+
+def _tools(count: int) -> list[object]:
+    functions = ({"name": f"tool_{number}", "parameters": _object(2)} for number in range(count))
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _schema(properties: int) -> dict[str, object]:
+    return {"type": "json_schema", "json_schema": {"name": "s", "schema": _object(properties)}}
+
+
+_LOGPROBS = {"logprobs": True, "top_logprobs": 20}
+REQUESTS = {
+    "one token": _chat(max_tokens=1),
+    "plain, 16 tokens": _chat(),
+    "plain, 2,000 tokens": _chat(max_tokens=2000),
+    "streamed, 2,000 tokens": _chat(max_tokens=2000, stream=True),
+    "top-20 logprobs, 16 tokens": _chat(**_LOGPROBS),
+    "top-20 logprobs, 2,000 tokens": _chat(max_tokens=2000, **_LOGPROBS),
+    "n=4": _chat(n=4),
+    "n=64": _chat(n=64),
+    "100 stops, 2,000 tokens": _chat(max_tokens=2000, stop=[f" end {n}." for n in range(100)]),
+    "7,900-token prompt": _chat(_SENTENCE * 415),
+    "1 tool": _chat(tools=_tools(1)),
+    "64 tools": _chat(tools=_tools(64)),
+    "schema of 2 fields": _chat(response_format=_schema(2)),
+    "schema of 200 fields": _chat(response_format=_schema(200)),
+}
+
+
+async def time_requests(state: Path) -> None:
+    template = ROOT / "docs" / "examples" / "hermes.jinja"
+    async with Stage(state, probe_seconds=1e9, chat_template=template) as stage:
+        await stage.miner("--scripted", "--pace=0", "--slots=64", proven=True)
+        await asyncio.sleep(3)
+        began, gateway = time.perf_counter(), await stage.gateway()
+        await stage.await_ready(gateway, 1)
+        print(
+            f"{'gateway, from its start to /health':<36}{1e3 * (time.perf_counter() - began):>10.0f}"
+        )
+        for name, body in REQUESTS.items():
+            times = []
+            for _ in range(1 + REPEATS):
+                began = time.perf_counter()
+                async with stage.client.post(
+                    f"{gateway.url}/v1/chat/completions", json=body
+                ) as reply:
+                    content = await reply.read()
+                times.append(1e3 * (time.perf_counter() - began))
+                if reply.status != 200:
+                    sys.exit(f"{name}: {content[:300]!r}")
+            print(f"{name:<36}{times[0]:>10.1f}{statistics.median(times[1:]):>10.1f}", flush=True)
+
+
+def main() -> None:
+    """Prints milliseconds for a whole reply from a scripted miner, the first time and after."""
+    print(f"{'':<36}{'first':>10}{'median':>10}")
+    with tempfile.TemporaryDirectory() as folder:
+        uvloop.run(time_requests(Path(folder) / "validator"))
+    for program in ("validator", "miner", "soak"):
+        command, began = (
+            [sys.executable, "-m", f"spellproof.{program}", "--help"],
+            time.perf_counter(),
+        )
+        subprocess.run(command, check=True, capture_output=True)
+        print(f"{f'spellproof-{program} --help':<36}{1e3 * (time.perf_counter() - began):>10.0f}")
+
+
+if __name__ == "__main__":
+    typer.run(main)
