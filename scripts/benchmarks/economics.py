@@ -26,17 +26,20 @@ JOB_PAY = SETTINGS.prices.earnings(PROMPT_TOKENS, OUTPUT_TOKENS)
 
 
 class Rates(NamedTuple):
-    """The share of responses that the audit flags."""
+    """The shares of responses that the audit flags."""
 
     probe: float
-    flagrant: float  # only these count on callers' jobs
+    flagrant: float  # of probes
+    caller: float  # these are all flagrant
+    doubtful: float  # of callers' jobs: flagged, or passed only because a caller chose the prompt
 
 
-HONEST = Rates(probe=0.0, flagrant=0.0)
+# Counts from the pools of `scripts/bench detection`.
+HONEST = Rates(probe=2 / 1987, flagrant=0, caller=0, doubtful=2 / 1987)
+FOUR_BIT = Rates(probe=28 / 28, flagrant=28 / 28, caller=32 / 32, doubtful=32 / 32)
+EIGHT_BIT = Rates(probe=27 / 28, flagrant=5 / 28, caller=0 / 32, doubtful=32 / 32)
 # The most that the sequential test assumes of an honest miner.
-UNLUCKY = Rates(probe=0.01, flagrant=0.001)
-FOUR_BIT = Rates(probe=1.0, flagrant=1.0)
-EIGHT_BIT = Rates(probe=1.0, flagrant=1.0)
+UNLUCKY = Rates(probe=0.01, flagrant=0.001, caller=0.001, doubtful=0.01)
 
 
 @dataclass(frozen=True)
@@ -54,10 +57,12 @@ class Strategy:
 def strategies() -> Iterator[Strategy]:
     yield Strategy("honest")
     yield Strategy("honest, flagged as often as the test allows", honest=UNLUCKY)
-    for share in (0.001, 0.003, 0.005, 0.01, 0.03, 0.1, 1):
+    for share in (0.001, 0.003, 0.005, 0.01, 0.1, 1):
         yield Strategy(f"4-bit on {share:.1%}", share)
-    for share in (0.01, 0.1, 1):
+    for share in (0.01, 0.05, 0.1, 0.2, 1):
         yield Strategy(f"8-bit on {share:.0%}", share, EIGHT_BIT)
+    yield Strategy("8-bit on 100% of callers' jobs only", 1, EIGHT_BIT, spares_probes=True)
+    for share in (0.01, 0.1, 1):
         yield Strategy(f"4-bit on {share:.0%}, new key when struck", share, new_key=True)
     for share in (0.01, 1):
         yield Strategy(f"4-bit on {share:.0%} of callers' jobs only", share, spares_probes=True)
@@ -128,13 +133,12 @@ class Career:
         if job.sampled:
             return
         job.sampled, draw, before = True, self.rng.random(), self.standing
-        flagrant, odd = draw < job.rates.flagrant, draw < job.rates.probe
-        flagged = flagrant or (odd and job.probe)
+        flagged = draw < (job.rates.probe if job.probe else job.rates.caller)
         verdict = Verdict(
             outcome=Outcome.SUSPECT if flagged else Outcome.PASS,
             tokens=OUTPUT_TOKENS,
-            flagrant=flagrant,
-            doubtful=odd and not flagged,
+            flagrant=draw < job.rates.flagrant if job.probe else flagged,
+            doubtful=not (job.probe or flagged) and draw < job.rates.doubtful,
             prompt_key=next(self._prompts),
         )
         event = Judged(at=self.now, started_at=job.at, verdict=verdict, probe=job.probe)
@@ -188,7 +192,7 @@ def main(
 ) -> None:
     """Prints pay and profit beside an honest miner's. Exits 1 if a cheat on 1% or more pays."""
     listed, costs = list(strategies()), (0.5, 0.8)
-    results = {each: simulate(each, miners // len(listed), epochs, jobs) for each in listed}
+    results = {each: simulate(each, -(-miners // len(listed)), epochs, jobs) for each in listed}
     honest, pays = results[listed[0]], False
     print(
         f"{'strategy':<46}{'struck':>7}{'pay':>10}",

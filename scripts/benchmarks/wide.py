@@ -63,9 +63,7 @@ async def time_requests(state: Path) -> None:
         await asyncio.sleep(3)
         began, gateway = time.perf_counter(), await stage.gateway()
         await stage.await_ready(gateway, 1)
-        print(
-            f"{'gateway, from its start to /health':<36}{1e3 * (time.perf_counter() - began):>10.0f}"
-        )
+        print(f"{'gateway start, to /health':<36}{1e3 * (time.perf_counter() - began):>10.0f}")
         for name, body in REQUESTS.items():
             times = []
             for _ in range(1 + REPEATS):
