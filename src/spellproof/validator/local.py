@@ -29,7 +29,8 @@ SAMPLE_QUESTION = "In one sentence, why is the sky blue?"
 
 def run_local(settings: LocalSettings) -> None:
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
-    threads = max(1, (os.cpu_count() or 1) // settings.miners)
+    # The audit takes a share too: torch crawls when its threads outnumber the cores.
+    threads = max(1, (os.cpu_count() or 1) // (settings.miners + 1))
     own = settings.for_validator(threads)
     private_folder(own.state)
     own.registry_file.touch()
