@@ -58,9 +58,8 @@ def run_local(settings: LocalSettings) -> None:
             console.print("Stopping. Open replies may finish; a second Ctrl-C stops at once.")
             await desk.drain()
 
-    console.print(
-        f"Starting {settings.miners} miners and an audit of {validator.offerings[0].model.name}."
-    )
+    miners = "1 miner" if settings.miners == 1 else f"{settings.miners} miners"
+    console.print(f"Starting {miners} and an audit of {validator.offerings[0].model.name}.")
     run_daemon(serve)
 
 
