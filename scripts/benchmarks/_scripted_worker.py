@@ -17,6 +17,9 @@ class Credulous:
     def audit(self, transcript: Transcript, *, probe: bool) -> Verdict:
         return Verdict(outcome=Outcome.PASS, tokens=len(transcript.token_ids))
 
+    def screen(self, transcripts: list[Transcript]) -> list[Verdict | None]:
+        return [None] * len(transcripts)
+
 
 @app.command()
 @with_settings(ValidatorSettings)

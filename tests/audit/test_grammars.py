@@ -63,6 +63,13 @@ def test_honest_constrained_reply_passes(auditor, honest, name):
     assert (verdict.outcome, verdict.findings) == (Outcome.PASS, ())
 
 
+def test_the_screen_reads_a_constrained_reply_under_its_masks(auditor, honest):
+    transcripts = [honest[name] for name in ("greedy", "sampled", "resumed")]
+    assert any(auditor.screen(transcripts))
+    free = [replace(each, sampling=replace(each.sampling, grammar="")) for each in transcripts]
+    assert not any(auditor.screen([*free, honest["given up"]]))
+
+
 def test_only_positions_with_a_full_list_count_as_evidence(auditor, honest, vocabulary):
     transcript = honest["greedy"]
     text = b"".join(vocabulary.spellings[i] for i in transcript.token_ids)

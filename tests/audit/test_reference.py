@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from spellproof.audit import precision, reference
-from spellproof.audit.reference import Reference
+from spellproof.audit.reference import Passage, Reference
 from tests.miner.tiny import TINY_RELEASE, prompt, tiny_model
 
 IDS = prompt(300)
@@ -70,3 +70,32 @@ def test_every_honest_pass_is_about_as_noisy_as_the_stock_model(stored, floor):
         *(torch.cat(list(run(IDS, 40))) for run in (passes.rounded, passes.control)),
     ):
         assert 0.7 < (logits - exact).std() / noise < 1.6
+
+
+@pytest.mark.parametrize("fast", [True, False])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_fine_pass_errs_less_than_a_rounded_one_at_the_top_of_each_passage(
+    family, fast, monkeypatch
+):
+    if not fast:
+        monkeypatch.setattr(precision, "_has_fast_products", lambda dtype: False)
+    model = tiny_model(family, torch.bfloat16, **FAMILIES[family])
+    passes = Reference(model, TINY_RELEASE, "bfloat16")
+    passages = [Passage(IDS[:70], 40), Passage(IDS[100:], 50)]
+    for passage, fine in zip(passages, passes.fine(passages), strict=True):
+        exact = torch.cat(list(passes.exact(*passage)))
+        top = exact.topk(20).indices
+        finely, roundly = (
+            (torch.cat(list(blocks)) - exact).gather(1, top).std(1).median()
+            for blocks in (fine.logits, passes.rounded(*passage))
+        )
+        assert 0 < finely < 0.8 * roundly
+        assert fine.norms.shape == (passage.rows, 3)
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16}
+
+
+def test_later_blocks_of_logits_run_no_layer_again():
+    model, calls = tiny_model(), []
+    model.model.layers[0].register_forward_hook(lambda *_: calls.append(1))
+    assert len(list(Reference(model, TINY_RELEASE, "float16").exact(IDS, 50))) == 4
+    assert len(calls) == 1

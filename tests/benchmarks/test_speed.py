@@ -53,6 +53,6 @@ async def test_the_audit_benchmark_times_only_transcripts_that_pass(
 ):
     monkeypatch.setattr(scorers, "_auditor", scorers._auditor.__wrapped__)
     (honest,), _ = await serve(workload, workload.engine(1), streams=1, wanted=1)
-    scorers._audit(DEFAULT_MODEL, None, honest)
+    assert scorers._audit(DEFAULT_MODEL, None, False, [honest]) == 1
     with pytest.raises(RuntimeError, match="did not pass"):
-        scorers._audit(DEFAULT_MODEL, None, replace(honest, top_ids=[]))
+        scorers._audit(DEFAULT_MODEL, None, True, [replace(honest, top_ids=[])])

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from functools import cache
 
 import aiohttp
+from msgspec.structs import replace
 from sqlalchemy import select
 
 from spellproof.audit.verdict import Check, Finding, Outcome, Verdict
@@ -91,6 +92,10 @@ class ScriptedAuditor:
             return suspect(transcript.receipt.job)
         return PASS
 
+    def screen(self, transcripts):
+        verdicts = (self.audit(each, probe=False) for each in transcripts)
+        return [replace(PASS, screened=True) if each is PASS else None for each in verdicts]
+
 
 class Rig:
     def __init__(self, state, exits: contextlib.AsyncExitStack, settings: dict) -> None:
@@ -140,7 +145,7 @@ class Rig:
         await until(lambda: self.desk.ready_miners >= wanted)
 
     def audit_all(self) -> int:
-        return sum(1 for _ in iter(self.worker.audit_next, False))
+        return sum(iter(self.worker.audit_next, 0))
 
     async def audit_until(self, condition: Callable[[], object]) -> None:
         await until(lambda: (self.audit_all(), condition())[1])

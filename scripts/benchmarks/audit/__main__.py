@@ -4,7 +4,7 @@ import statistics
 import time
 from contextlib import ExitStack
 from functools import partial
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import torch
 import typer
@@ -20,6 +20,11 @@ from spellproof.protocol.transcript import Transcript
 from spellproof.validator.policy.scrutiny import DEFAULT_AUDIT_RATE
 
 PEER = "vLLM prompt_logprobs"
+
+
+class Figures(NamedTuple):
+    rate: float  # completion tokens a second
+    in_full: float  # the share of transcripts that took more than one pass
 
 
 async def serve(
@@ -38,23 +43,28 @@ async def serve(
     return transcripts[:wanted], rates
 
 
-def measure(scorers: dict[str, Scorer], batches: list[list[Transcript]]) -> dict[str, float]:
-    """Completion tokens a second, over all the batches but the first, which warms up. A median
-    would leave out the rare second passes. The scorers take turns, to meet one machine."""
-    seconds = dict.fromkeys(scorers, 0.0)
+def measure(scorers: dict[str, Scorer], batches: list[list[Transcript]]) -> dict[str, Figures]:
+    """Over all the batches but the first, which warms up. A median would leave out the rare further
+    passes. The scorers take turns, to meet one machine."""
+    seconds, in_full = dict.fromkeys(scorers, 0.0), dict.fromkeys(scorers, 0)
     for number, transcripts in enumerate(batches):
         for name, scorer in scorers.items():
             began = time.perf_counter()
-            scorer(transcripts)
-            seconds[name] += time.perf_counter() - began if number else 0
+            count = scorer(transcripts)
+            if number:
+                seconds[name] += time.perf_counter() - began
+                in_full[name] += count
             time.sleep(_vllm.SETTLE_SECONDS if name == PEER else 0)
-    return {name: NEW_TOKENS * sum(map(len, batches[1:])) / each for name, each in seconds.items()}
+    total = sum(map(len, batches[1:]))
+    return {
+        name: Figures(NEW_TOKENS * total / seconds[name], in_full[name] / total) for name in scorers
+    }
 
 
 def main(
     vllm: _vllm.Option = "",
     streams: Annotated[int, typer.Option(min=1, help="Transcripts in a round.")] = STREAMS,
-    rounds: Annotated[int, typer.Option(min=1, help="Each has new transcripts.")] = 3,
+    rounds: Annotated[int, typer.Option(min=1, help="Each has new transcripts.")] = 5,
     model: Annotated[str, typer.Option(help="A name on the hub, or a folder.")] = DEFAULT_MODEL,
 ) -> None:
     """Audits honest replies of 96 tokens to prompts of 48, and has vLLM score the same."""
@@ -69,20 +79,24 @@ def main(
             name = f"audit, {workers} worker{'s' * (workers > 1)}"
             scorers[name] = stack.enter_context(auditing(model, workers, cores // workers))
         audits = [*scorers]
+        scorers["audit, no screen"] = stack.enter_context(
+            auditing(model, 1, cores, screening=False)
+        )
         if url:
             engines["vLLM"] = uvloop.run(serve(workload, workload.vllm(url), streams))[1]
             scorers[PEER] = partial(score_with_vllm, url)
         batches = [transcripts[at : at + streams] for at in range(0, wanted, streams)]
-        rates = measure(scorers, batches)
+        figures = measure(scorers, batches)
 
-    print(f"{'':<22}{'tokens/s':>10}{'× vLLM':>10}")
-    for name, rate in rates.items():
-        print(f"{name:<22}{rate:>10,.0f}", f"{rate / rates[PEER]:>9.2f}" if url else "")
+    print(f"{'':<22}{'tokens/s':>10}{'in full':>10}{'× vLLM':>10}")
+    for name, (rate, in_full) in figures.items():
+        ratio = f"{rate / figures[PEER].rate:.2f}" if url else ""
+        print(f"{name:<22}{rate:>10,.0f}{in_full:>10.0%}{ratio:>10}")
     print(f"\nThe time to audit {DEFAULT_AUDIT_RATE:.0%} of the jobs, over the time to serve all:")
     print(f"{'engine':<12}{'streams':>10}{'tokens/s':>10}", *(f"{name:>18}" for name in audits))
     for engine, served in engines.items():
         for count, rate in served.items():
-            shares = (f"{DEFAULT_AUDIT_RATE * rate / rates[name]:>18.1%}" for name in audits)
+            shares = (f"{DEFAULT_AUDIT_RATE * rate / figures[name].rate:>18.1%}" for name in audits)
             print(f"{engine:<12}{count:>10}{rate:>10,.0f}", *shares)
 
 

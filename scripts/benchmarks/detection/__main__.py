@@ -3,6 +3,7 @@
 import random
 import statistics
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +17,7 @@ from scripts.benchmarks.detection.cheats import (
     cheat_pool,
     cheater,
 )
-from scripts.benchmarks.detection.detectors import Detector, detectors
+from scripts.benchmarks.detection.detectors import Detector, detectors, spellproof
 from scripts.benchmarks.detection.honest import HONEST, brief_pools, hostile_pools
 from scripts.benchmarks.detection.llamacpp import NAME as LLAMACPP
 from scripts.benchmarks.detection.llamacpp import llamacpp_cheater
@@ -105,7 +106,14 @@ def _lab(folder: Path | None, cache: Path) -> Lab:
 def _report_honest(title: str, pools: dict[str, list[Scored]]) -> bool:
     """Returns whether no pool, as caller traffic, brings a strike."""
     _head(
-        title, "Responses", "Tokens", "Unstable", "Scored again", "Flagged as probes", "As callers'"
+        title,
+        "Responses",
+        "Tokens",
+        "Unstable",
+        "Not cleared",
+        "Scored again",
+        "Flagged as probes",
+        "As callers'",
     )
     met = True
     for name, pool in pools.items():
@@ -115,6 +123,7 @@ def _report_honest(title: str, pools: dict[str, list[Scored]]) -> bool:
             len(pool),
             tokens,
             tokens - sum(scored.as_caller.tokens for scored in pool),
+            sum(not scored.screened for scored in pool),
             sum(len(scored.readings.floors) > 1 for scored in pool),
             sum(scored.as_probe.outcome is Outcome.SUSPECT for scored in pool),
             sum(scored.as_caller.outcome is Outcome.SUSPECT for scored in pool),
@@ -136,7 +145,8 @@ def _report_cheats(
         trials = {}
         for label, detect in detecting.items():
             rng, recall = random.Random(name), remembering(detect)
-            trials[label] = sorted(tokens_to_strike(miner, recall, rng) for _ in range(TRIALS))
+            trial = partial(tokens_to_strike, miner, recall, rng, screening=detect is spellproof)
+            trials[label] = sorted(trial() for _ in range(TRIALS))
         medians[name] = {label: statistics.median(each) for label, each in trials.items()}
         ratio = statistics.median(each.as_probe.ratio or 1.0 for each in miner.callers.false)
         counts = [*medians[name].values(), trials["Spellproof"][TRIALS * 9 // 10]]
@@ -153,7 +163,7 @@ def _report_at_once(lab: Lab) -> bool:
     for name, kind in AT_ONCE.items():
         pool = cheat_pool(lab, name, [kind] * 60)
         false = [scored for scored in pool if scored.first_false is not None]
-        flagged = sum(scored.as_caller.outcome is Outcome.SUSPECT for scored in false)
+        flagged = sum((s.screened or s.as_caller).outcome is Outcome.SUSPECT for s in false)
         _row(name, len(pool), len(false), flagged)
         met &= flagged == len(false) > 0
     return met

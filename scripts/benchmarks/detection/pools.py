@@ -17,10 +17,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from scripts.benchmarks.detection.traffic import Traffic
-from spellproof.audit.auditor import Auditor, judge
+from spellproof.audit.auditor import Auditor, clear, judge
 from spellproof.audit.calibration import Calibration
 from spellproof.audit.examination import Examination
 from spellproof.audit.readings import Readings
+from spellproof.audit.screen import Glance, compare_finely
 from spellproof.audit.verdict import Verdict
 from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.files import private_folder, write_private
@@ -50,6 +51,7 @@ class Scored(NamedTuple):
     readings: Readings
     as_probe: Verdict
     as_caller: Verdict
+    screened: Verdict | None  # the pass that the screen gives it, if any
 
 
 @dataclass
@@ -124,6 +126,7 @@ class Lab:
         responses = self._kept(f"{name}.responses", make)
         made = time.process_time()
         readings = self._kept(f"{name}.readings", lambda: [None] * len(responses))
+        glances = self._kept(f"{name}.glances", lambda: self._glance_at(responses))
         scored, changed = [], False
         for index, (transcript, first_false) in enumerate(responses):
             record = _Record(self, transcript, readings[index])
@@ -133,13 +136,20 @@ class Lab:
             ]
             changed |= record.ran
             readings[index] = record.readings
-            scored.append(Scored(transcript, first_false, record.readings, *verdicts))
+            glance = glances.get(index)
+            cleared = glance and clear(transcript, glance, self.release, self.calibration)
+            scored.append(Scored(transcript, first_false, record.readings, *verdicts, cleared))
         if changed:
             write_private(self._path(f"{name}.readings"), pickle.dumps(readings))
             tokens = sum(len(each.transcript.token_ids) for each in scored)
             costs = f"{made - started:.0f} s to serve, {time.process_time() - made:.0f} s to audit"
             print(f"{name}: {len(scored)} responses, {tokens} tokens, {costs}", file=sys.stderr)
         return scored
+
+    def _glance_at(self, responses: Sequence[Response]) -> dict[int, Glance]:
+        transcripts = [each.transcript for each in responses] if self.calibration.screen else []
+        found = compare_finely(self.auditor.reference, transcripts, [()] * len(transcripts))
+        return {index: glance for index, _, glance in found}
 
     def _kept(self, name: str, make: Callable[[], _T]) -> _T:
         if not (path := self._path(name)).exists():

@@ -9,7 +9,7 @@ from scripts.benchmarks.detection.detectors import Detector
 from scripts.benchmarks.detection.pools import Scored
 from spellproof.audit.sequential import Suspicion
 from spellproof.audit.verdict import Verdict
-from spellproof.validator.policy.scrutiny import probes_wanted
+from spellproof.validator.policy.scrutiny import is_screened, probes_wanted
 from spellproof.validator.policy.standing import Judged, Standing
 
 GIVE_UP_TOKENS = 20_000
@@ -27,10 +27,13 @@ def remembering(detect: Detector) -> Detector:
     return recall
 
 
-def tokens_to_strike(cheater: Cheater, detect: Detector, rng: random.Random) -> float:
+def tokens_to_strike(
+    cheater: Cheater, detect: Detector, rng: random.Random, *, screening: bool = True
+) -> float:
     """Audited tokens from the first false one, follow-up probes included; infinite if no strike.
 
     The miner starts out ready and unsuspected, and gets no probe but those that follow a flag.
+    With `screening`, its callers' jobs are screened for as long as a validator's would be.
     """
     standing, tokens = Standing(owed_tokens=0), 0
     for _ in range(GIVE_UP_TOKENS):
@@ -39,7 +42,8 @@ def tokens_to_strike(cheater: Cheater, detect: Detector, rng: random.Random) -> 
         scored = (probes if probe else cheater.callers).serve(rng)
         if tokens or scored.first_false is not None:
             tokens += len(scored.transcript.token_ids) - (0 if tokens else scored.first_false or 0)
-        verdict = detect(scored, probe)
+        screens = screening and not probe and is_screened(standing)
+        verdict = (screens and scored.screened) or detect(scored, probe)
         standing = standing.after(Judged(at=0.0, started_at=0.0, verdict=verdict, probe=probe))
         if standing.strikes:
             return tokens

@@ -1,7 +1,9 @@
 """Gives a transcript its verdict, and spends further passes only on those that look wrong."""
 
+import contextlib
 import logging
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -12,10 +14,11 @@ from spellproof.audit.calibration import Calibration, KnownGood
 from spellproof.audit.checks import Assessment
 from spellproof.audit.examination import Examination
 from spellproof.audit.form import contradictions, job_of, malformation, prompt_key
-from spellproof.audit.limits import FLAGRANT, HOSTILE, SCREEN, TRUSTED, Limits
+from spellproof.audit.limits import FLAGRANT, HOSTILE, SCREEN, TRUSTED, UNPOOLED, Limits
 from spellproof.audit.masking import replay_grammar
 from spellproof.audit.readings import Readings
 from spellproof.audit.reference import Reference
+from spellproof.audit.screen import Glance, compare_finely
 from spellproof.audit.verdict import Outcome, Verdict
 from spellproof.host.files import read_text
 from spellproof.protocol.grammar import Grammars
@@ -90,6 +93,35 @@ class Auditor:
                 return Verdict(outcome=Outcome.VOID, note=_BROKEN)
             return verdict
 
+    def screen(self, transcripts: Sequence[Transcript]) -> list[Verdict | None]:
+        """For callers' jobs of miners that nothing speaks against: a pass for each transcript that
+        one pass clears, and none for each that needs `audit`."""
+        verdicts: list[Verdict | None] = [None] * len(transcripts)
+        if self.calibration.screen is None:
+            return verdicts
+        found = ((at, self._masks_if_sound(each)) for at, each in enumerate(transcripts))
+        masks = {at: masks for at, masks in found if masks is not None}
+        places, sound = [*masks], [transcripts[at] for at in masks]
+        with self._lock:
+            try:
+                for at, _, glance in compare_finely(self.reference, sound, [*masks.values()]):
+                    verdict = clear(sound[at], glance, self.reference.release, self.calibration)
+                    verdicts[places[at]] = verdict
+            except (RuntimeError, MemoryError):
+                log.exception("the screen failed")
+        return verdicts
+
+    def _masks_if_sound(self, transcript: Transcript) -> list[bytes] | None:
+        if not transcript.token_ids or malformation(transcript, self.reference.release):
+            return None
+        if not transcript.sampling.grammar:
+            return []
+        with contextlib.suppress(ValueError):
+            masks = replay_grammar(transcript, self._grammars).masks
+            if len(masks) == len(transcript.token_ids):
+                return masks
+        return None
+
     def self_test(self) -> bool:
         """Whether the reference still reads every known-good transcript as it did at first."""
         with self._lock:
@@ -120,6 +152,22 @@ class Auditor:
         )
 
 
+def clear(
+    transcript: Transcript, glance: Glance, release: Release, calibration: Calibration
+) -> Verdict | None:
+    """A pass, if the screen finds nothing at all."""
+    if calibration.screen is None or not np.isfinite(glance.traits).all():
+        return None
+    readings, stops = glance.with_forecast(calibration.screen), job_of(transcript).stop_ids(release)
+    found = Assessment(readings, calibration, SCREEN, stops)
+    if found.findings or not found.steady or any(contradictions(transcript, release)):
+        return None
+    key = prompt_key(transcript)
+    return Verdict(
+        outcome=Outcome.PASS, tokens=found.tokens, ratio=found.ratio, screened=True, prompt_key=key
+    )
+
+
 def judge(
     transcript: Transcript,
     subject: Subject,
@@ -141,7 +189,7 @@ def judge(
             prompt_key=prompt_key(transcript),
         )
 
-    verdict = under(SCREEN)
+    verdict = under(UNPOOLED)
     if false := tuple(contradictions(transcript, release)):
         return replace(verdict, outcome=Outcome.SUSPECT, findings=false, flagrant=True)
     if not verdict.findings:

@@ -1,5 +1,6 @@
 """Makes a calibration: measures honest engines, and then tries the result on simulated cheats."""
 
+import logging
 import math
 import platform
 import statistics
@@ -12,21 +13,26 @@ import msgspec
 import numpy as np
 import torch
 import transformers
+from torch import Tensor
 
 from spellproof.audit.calibration import Bands, Calibration, KnownGood, SimulatedCheat, Source
 from spellproof.audit.checks import Assessment
+from spellproof.audit.comparison import Comparison, passage_of
 from spellproof.audit.decode import decode
 from spellproof.audit.examination import Examination
-from spellproof.audit.fingerprint import Band
 from spellproof.audit.limits import TRUSTED
-from spellproof.audit.noise import MEASURES, Noise
+from spellproof.audit.noise import Noise
 from spellproof.audit.quantise import cheaper_than
-from spellproof.audit.readings import Distance, Readings
-from spellproof.audit.reference import Reference
+from spellproof.audit.readings import Readings
+from spellproof.audit.reference import Passage, Reference
+from spellproof.audit.screen import Glance, compare_finely
+from spellproof.audit.screen_fit import LEAST_RESPONSES, Sample, fit_screen
 from spellproof.protocol.faults import SetupError
 from spellproof.protocol.job import Job
 from spellproof.protocol.release import Release
 from spellproof.protocol.transcript import Transcript
+
+log = logging.getLogger(__name__)
 
 # With fewer steady tokens than this, a source's spread is not known to within a tenth.
 LEAST_TOKENS = 100
@@ -69,36 +75,35 @@ def calibrate(
     """`advance` is called after each job and each recorded transcript."""
     transcripts, own, controls = [], [], []
     quantisers = cheaper_than(reference.release.quantisation.weights)
-    cheats: dict[str, list[Readings]] = {name: [] for name in quantisers}
+    cheats: dict[str, list[Sample]] = {name: [] for name in quantisers}
+    screening = len(jobs) >= LEAST_RESPONSES and _runs_finely(reference)
     for index, transcript in enumerate(_decode_all(reference, jobs)):
-        examination = Examination(reference, transcript)
-        examination.pool()
-        control = examination.floor(reference.control(examination.ids, examination.rows))
-        controls.append(_as_miner(examination.readings, control.distance))
+        trial = _Trial(reference, transcript, screening=screening)
+        passage = passage_of(transcript)
+        controls.append(trial.as_miner(reference.control(*passage)).readings)
         for name, alter in quantisers.items() if index % _CHEAT_STRIDE == 0 else ():
-            cheat = reference.rounded(examination.ids, examination.rows, alter=alter)
-            cheats[name].append(_as_miner(examination.readings, examination.floor(cheat).distance))
+            cheats[name].append(trial.as_miner(reference.rounded(*passage, alter=alter)))
         transcripts.append(transcript)
-        own.append(examination.readings)
+        own.append(trial.sample)
         advance()
 
-    typical_sway = float(np.median(np.concatenate([each.floors[0].sway for each in own])))
-    if not typical_sway > 0:
+    sways = np.concatenate([each.readings.floors[0].sway for each in own])
+    if not (typical_sway := float(np.median(sways))) > 0:
         raise SetupError(f"the model gives no finite logits in {reference.floor_dtype}")
     engine = f"transformers {transformers.__version__} in {reference.floor_dtype}"
     here = hardware(reference.model.device)
     sources = [
-        _source(f"{engine}, batched decode", here, own, typical_sway),
+        _source(f"{engine}, batched decode", here, _readings(own), typical_sway),
         _source(f"{engine}, unfused attention", here, controls, typical_sway),
     ]
+    recorded: list[list[Sample]] = []
     for recording in recordings:
-        readings = []
+        recorded.append(samples := [])
         for transcript in recording.transcripts:
-            examination = Examination(reference, transcript)
-            examination.pool()
-            readings.append(examination.readings)
+            samples.append(_Trial(reference, transcript, screening=screening).sample)
             advance()
-        sources.append(_source(recording.engine, recording.hardware, readings, typical_sway))
+        source = _source(recording.engine, recording.hardware, _readings(samples), typical_sway)
+        sources.append(source)
 
     floor_dtype: Literal["bfloat16", "float16"]
     floor_dtype = "bfloat16" if reference.floor_dtype == "bfloat16" else "float16"
@@ -111,8 +116,9 @@ def calibrate(
         cheats=(),
         known_good=tuple(_known_good(reference, each) for each in _spread(transcripts)),
     )
-    tried = tuple(_try_cheat(name, readings, calibration) for name, readings in cheats.items())
-    return msgspec.structs.replace(calibration, cheats=tried)
+    tried = tuple(_try_cheat(name, _readings(each), calibration) for name, each in cheats.items())
+    screen = fit_screen(calibration, own, recorded, cheats) if screening else None
+    return msgspec.structs.replace(calibration, cheats=tried, screen=screen)
 
 
 def hardware(device: torch.device) -> str:
@@ -131,34 +137,57 @@ def _decode_all(reference: Reference, jobs: Sequence[Job]) -> Iterator[Transcrip
     yield from decode(reference, batch)
 
 
-def _as_miner(readings: Readings, distance: Distance) -> Readings:
-    """The readings, had the miner reported the logprobs of another pass."""
-    return replace(readings, claims=replace(readings.claims, distance=distance))
+def _runs_finely(reference: Reference) -> bool:
+    """Not every architecture's code takes two precisions at once."""
+    try:
+        next(reference.fine([Passage([0, 0], 1)])[0].logits)
+    except (RuntimeError, TypeError, ValueError, AttributeError) as error:
+        log.warning("this model cannot be screened in one pass: %s", error)
+        return False
+    return True
+
+
+class _Trial:
+    """Every pass over one honest transcript."""
+
+    def __init__(self, reference: Reference, transcript: Transcript, *, screening: bool) -> None:
+        self._examination = Examination(reference, transcript)
+        self._examination.pool()
+        self._fine: Comparison = self._examination
+        glance = Glance(self._examination.readings, np.empty(0))
+        if screening:
+            ((_, self._fine, glance),) = compare_finely(reference, [transcript], [()])
+        self.sample = Sample(self._examination.readings, glance)
+
+    def as_miner(self, blocks: Iterator[Tensor]) -> Sample:
+        """The sample, had the miner reported the logprobs of another pass."""
+        logits = list(blocks)
+
+        def reading(comparison: Comparison) -> Readings:
+            readings, distance = comparison.readings, comparison.floor(iter(logits)).distance
+            return replace(readings, claims=replace(readings.claims, distance=distance))
+
+        glance = replace(self.sample.glance, readings=reading(self._fine))
+        return Sample(reading(self._examination), glance)
+
+
+def _readings(samples: Sequence[Sample]) -> list[Readings]:
+    return [each.readings for each in samples]
 
 
 def _source(engine: str, where: str, readings: Sequence[Readings], typical_sway: float) -> Source:
-    def noises(*, pooled: bool) -> list[tuple[Noise, Distance]]:
-        every = ((Noise.of(r, typical_sway, pooled=pooled), r.claims.distance) for r in readings)
-        return [(noise, distance) for noise, distance in every if noise.measured.any()]
-
-    def bands(responses: list[tuple[Noise, Distance]]) -> Bands:
-        shape, level = (
-            Band.fit([noise.ratios(distance, measure) for noise, distance in responses])
-            for measure in MEASURES
-        )
-        return Bands(shape=shape, level=level)
-
-    pooled = noises(pooled=True)
-    tokens = sum(int(noise.steady.sum()) for noise, _ in pooled)
+    noises = (Noise.of(each, typical_sway, pooled=True) for each in readings)
+    usable = [noise for noise in noises if noise.measured.any()]
+    tokens = sum(int(noise.steady.sum()) for noise in usable)
     if tokens < LEAST_TOKENS:
         raise SetupError(f"{engine} gave {tokens} usable tokens; calibration needs {LEAST_TOKENS}")
     return Source(
         engine=engine,
         hardware=where,
-        responses=len(pooled),
+        responses=len(usable),
         tokens=tokens,
-        single=bands(noises(pooled=False)),
-        pooled=bands(pooled),
+        single=Bands.fit(readings, typical_sway, pooled=False),
+        pooled=Bands.fit(readings, typical_sway, pooled=True),
     )
 
 

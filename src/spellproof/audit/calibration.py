@@ -1,15 +1,18 @@
 """A calibration: a validator's measurement of honest noise for one release. No torch here."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
 from spellproof.audit.fingerprint import Band
-from spellproof.audit.noise import Measure
+from spellproof.audit.forecast import Forecast
+from spellproof.audit.limits import Limits
+from spellproof.audit.noise import MEASURES, Measure, Noise
+from spellproof.audit.readings import Readings
 from spellproof.host.files import read_text, write_private
 from spellproof.protocol.faults import SetupError
 from spellproof.protocol.release import Release
@@ -26,6 +29,16 @@ class Bands(Struct, frozen=True, kw_only=True):
     shape: Band
     level: Band
 
+    @classmethod
+    def fit(cls, responses: Sequence[Readings], typical_sway: float, *, pooled: bool) -> Self:
+        noises = ((Noise.of(each, typical_sway, pooled=pooled), each.claims) for each in responses)
+        usable = [(noise, claims.distance) for noise, claims in noises if noise.measured.any()]
+        shape, level = (
+            Band.fit([noise.ratios(distance, measure) for noise, distance in usable])
+            for measure in MEASURES
+        )
+        return cls(shape=shape, level=level)
+
 
 class Source(Struct, frozen=True, kw_only=True):
     """One honest engine on one kind of hardware."""
@@ -36,6 +49,13 @@ class Source(Struct, frozen=True, kw_only=True):
     tokens: int
     single: Bands  # against one rounded pass
     pooled: Bands
+
+
+class Screen(Struct, frozen=True, kw_only=True):
+    shape: Forecast
+    level: Forecast
+    bands: tuple[Bands, ...] = ()  # of honest engines, against the fine pass and these forecasts
+    cleared: float = 0.0  # the share of the calibration's honest responses
 
 
 class SimulatedCheat(Struct, frozen=True, kw_only=True):
@@ -66,10 +86,13 @@ class Calibration(Struct, frozen=True, kw_only=True):
     sources: Annotated[tuple[Source, ...], Meta(min_length=1)]
     cheats: tuple[SimulatedCheat, ...]
     known_good: Annotated[tuple[KnownGood, ...], Meta(min_length=1)]
+    screen: Screen | None = None  # without one, every audit is in full
 
-    def bands(self, measure: Measure, *, pooled: bool) -> Iterator[Band]:
-        for source in self.sources:
-            yield getattr(source.pooled if pooled else source.single, measure)
+    def bands(self, measure: Measure, limits: Limits) -> list[Band]:
+        bands = [source.pooled if limits.pooled else source.single for source in self.sources]
+        if limits.forecast and self.screen:
+            bands = [*self.screen.bands]
+        return [getattr(each, measure) for each in bands]
 
     @property
     def loudness(self) -> float:

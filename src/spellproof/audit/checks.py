@@ -40,6 +40,7 @@ class Assessment:
         )
         self._scale = calibration.loudness * self._noise.aftershock
         self.tokens = int(self._noise.measured.sum())
+        self.steady = bool(self._noise.steady.all())  # no position was excused
         self.ratio: float | None = None
         drift = None
         if self.tokens:
@@ -81,7 +82,7 @@ class Assessment:
         return max(
             band.limit(positions, deviations, self._limits.least_between)
             + max(0.0, centre - band.mean)
-            for band in self._calibration.bands(measure, pooled=self._limits.pooled)
+            for band in self._calibration.bands(measure, self._limits)
         )
 
     def _false_logprobs(self) -> Iterator[Finding]:

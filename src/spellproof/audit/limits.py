@@ -10,6 +10,7 @@ class Limits:
     logprob_units: float  # by which any one logprob may be off
     flip_odds: float  # the likelihood ratio at which near-ties went the wrong way too often
     pooled: bool = True  # judge against all the rounded passes, or only the first
+    forecast: bool = False  # the floor is the screen's forecast
     controlled: bool = False  # allow for what the control did, and for chaos in the prompt
     least_between: float = 0.0  # the spread between responses to allow, if the band's is less
 
@@ -22,7 +23,13 @@ STRETCH_DEVIATIONS = 2.0
 TRUSTED = Limits(deviations=2.9, draw_units=6, logprob_units=10, flip_odds=200)
 
 # Clears most honest transcripts after two passes. The rest are scored again, for `TRUSTED`.
-SCREEN = replace(TRUSTED, pooled=False, deviations=2.0, flip_odds=50)
+UNPOOLED = replace(TRUSTED, pooled=False, deviations=2.0, flip_odds=50)
+
+# Clears about nine honest transcripts in ten after one pass. Each limit is well inside `TRUSTED`,
+# so that what those would flag is seldom cleared.
+SCREEN = Limits(
+    deviations=1.5, draw_units=5, logprob_units=8, flip_odds=5, pooled=False, forecast=True
+)
 
 # A flag beyond these counts for more. Seven deviations and these odds are each one chance in 10^12.
 FLAGRANT = Limits(deviations=7.0, draw_units=10, logprob_units=16, flip_odds=1e12)

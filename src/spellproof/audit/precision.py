@@ -26,15 +26,18 @@ class Precisions:
         self._small = count <= _KEEP_CAST_WEIGHTS and not self._offloads
         self._kept: dict[tuple[Tensor, torch.dtype], Tensor] = {}
         self._widened: dict[Tensor, Tensor] = {}
-        self._dtype, self._on_cpu = weights[0].dtype, weights[0].is_cpu
+        self._dtype, self._device = weights[0].dtype, weights[0].device.type
 
     @property
     def kept_bytes(self) -> int:
         return sum(weight.nbytes for weight in (*self._kept.values(), *self._widened.values()))
 
     @contextlib.contextmanager
-    def running_in(self, dtype: torch.dtype, alter: Cast | None = None) -> Iterator[None]:
-        """`alter` changes each matrix of the decoder's layers, to simulate a cheat."""
+    def running_in(
+        self, dtype: torch.dtype, alter: Cast | None = None, *, wide_sums: bool = False
+    ) -> Iterator[None]:
+        """`alter` changes each matrix of the decoder's layers, to simulate a cheat. With
+        `wide_sums`, only matrix products are in `dtype`, and float32 inputs stay so."""
         undo = contextlib.ExitStack()
 
         def cast(layer: nn.Module, *_: Any) -> None:
@@ -44,7 +47,8 @@ class Precisions:
             weights = [*layer.parameters()] if self._offloads else self._layers[layer]
             undo.callback(_put_back, weights, [weight.data for weight in weights])
             for weight in weights:
-                weight.data = self._cast(weight, dtype)
+                is_wide = wide_sums and weight.dim() == 1
+                weight.data = self._cast(weight, torch.float32 if is_wide else dtype)
                 if alter and weight.dim() > 1 and any(True for _ in layer.children()):
                     weight.data = alter(weight.data)
 
@@ -53,10 +57,12 @@ class Precisions:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            if self._on_cpu and not _has_fast_products(dtype):
+            if self._device == "cpu" and not _has_fast_products(dtype):
                 keeps = self._small and not alter
                 stack.enter_context(_Float32Products(self._widen if keeps else Tensor.float))
-            for layer in self._layers if alter or dtype != self._dtype else ():
+            if wide_sums:
+                stack.enter_context(torch.autocast(self._device, dtype, cache_enabled=False))
+            for layer in self._layers if alter or wide_sums or dtype != self._dtype else ():
                 stack.enter_context(layer.register_forward_pre_hook(cast))
                 stack.enter_context(layer.register_forward_hook(restore, always_call=True))
             yield
@@ -138,9 +144,11 @@ class _Float32Products(TorchFunctionMode):
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    wide = (inputs.float(), weight, None if bias is None else bias.float())
-    if torch.backends.mkldnn.is_available() and weight.is_contiguous() and inputs.numel():
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(*wide, "none", [], "")
-    else:
-        product = linear(*wide)
-    return product.to(inputs.dtype)
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs.dtype
+    wide = (inputs.to(dtype).float(), weight, None if bias is None else bias.float())
+    with torch.autocast("cpu", enabled=False):
+        if torch.backends.mkldnn.is_available() and weight.is_contiguous() and inputs.numel():
+            product: Tensor = torch.ops.mkldnn._linear_pointwise(*wide, "none", [], "")
+        else:
+            product = linear(*wide)
+    return product.to(dtype)

@@ -7,15 +7,18 @@ Each pass takes `ids` and yields the logits after the last `rows` of them, in bl
 import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from secrets import randbits
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache, PreTrainedModel
 
 from spellproof.audit.attention import WHOLE_MATRIX_IDS, attending, is_replaceable
+from spellproof.audit.body import Body, layer_norms, widened
 from spellproof.audit.precision import Cast, Precisions
 from spellproof.audit.rounding import Fp8Cache, InputRounding
 from spellproof.audit.routing import Rerouting
@@ -34,6 +37,16 @@ _CONTROL_STEPS = 4
 
 # What a model calls its cache depends on its family, and on the version of transformers.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+
+
+class Passage(NamedTuple):
+    ids: Sequence[int]
+    rows: int
+
+
+class FinePass(NamedTuple):
+    logits: Iterator[Tensor]
+    norms: Tensor  # [rows, layers + 1]: of each layer's output, and of the head's input
 
 
 class Reference:
@@ -76,6 +89,28 @@ class Reference:
         `dither` it rounds in a way of its own, which nobody can predict."""
         return self._prefill(ids, rows, self._rounded, alter, dither=dither)
 
+    def fine(self, passages: Sequence[Passage]) -> list[FinePass]:
+        """One batched pass that costs what a rounded one does, and errs under half as much. Only
+        its matrix products are rounded, and not those of the highest logits."""
+
+        @contextlib.contextmanager
+        def finely() -> Iterator[None]:
+            long = len(ids[0]) > WHOLE_MATRIX_IDS
+            with (
+                self._precisions.running_in(self._rounded, wide_sums=True),
+                attending(self.model, fp8=None, in_blocks=long),
+                widened(self.model),
+            ):
+                yield
+
+        # No token attends to a later one, so padding on the right needs no mask.
+        ids = pad_sequence([self._tensor(each.ids)[0] for each in passages], batch_first=True)
+        with layer_norms(self.model) as norms:
+            body = Body(self.model, ids, finely)
+        table = torch.stack([*norms, body.hidden.float().norm(dim=-1)], -1)
+        places = [(at, slice(len(ids) - rows, len(ids))) for at, (ids, rows) in enumerate(passages)]
+        return [FinePass(body.logits(body.hidden[at], self._block), table[at]) for at in places]
+
     def rerouted(self, ids: Sequence[int], rows: int) -> Iterator[Tensor]:
         """A rounded pass in which every close choice of expert goes the other way."""
         routing = Rerouting()
@@ -115,33 +150,15 @@ class Reference:
         dither: bool = False,
         routing: Rerouting | None = None,
     ) -> Iterator[Tensor]:
-        # The head is fed one block at a time. Later blocks ride on a one-token pass, so that
-        # whatever the model does after its head, such as capping logits, is still its own code.
-        blocks: list[Tensor] = []
-
-        def feed_head(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
-            if not blocks:
-                blocks.extend(inputs[0][:, -rows:].split(self._block, dim=1))
-            # A slice keeps the whole's strides, for which torch would copy the head's weights.
-            return blocks.pop(0).clone(memory_format=torch.contiguous_format)
-
-        def run(ids: Sequence[int], routing: Rerouting | None = None) -> Tensor:
-            head: Any = self.model.get_output_embeddings()
-            with contextlib.ExitStack() as stack:
-                long = len(ids) > WHOLE_MATRIX_IDS
-                stack.enter_context(self._running_in(dtype, alter, in_blocks=long))
-                stack.enter_context(head.register_forward_pre_hook(feed_head))
-                if routing:
-                    stack.enter_context(routing)
-                if dither:
-                    embedding = self.model.get_input_embeddings()
-                    stack.enter_context(embedding.register_forward_hook(_dither))
-                logits: Tensor = self.model(self._tensor(ids), use_cache=False).logits
-            return logits[0].float()
-
-        yield run(ids, routing)
-        while blocks:
-            yield run(ids[:1])
+        running = partial(self._running_in, dtype, alter, in_blocks=len(ids) > WHOLE_MATRIX_IDS)
+        with contextlib.ExitStack() as stack:
+            if routing:
+                stack.enter_context(routing)
+            if dither:
+                embedding = self.model.get_input_embeddings()
+                stack.enter_context(embedding.register_forward_hook(_dither))
+            body = Body(self.model, self._tensor(ids), running)
+        yield from body.logits(body.hidden[0, -rows:], self._block)
 
     @contextlib.contextmanager
     def _running_in(

@@ -34,6 +34,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     flagrant: bool = False
     # A caller's job passed where a probe would have failed. No evidence, but worth some probes.
     doubtful: bool = False
+    screened: bool = False  # one pass cleared it, and its ratio is against a forecast floor
     note: str = ""  # why it is void, or why a flag was set aside
     # Equal for transcripts that are repeats of one prompt, which count once towards a strike.
     prompt_key: str = ""

@@ -25,10 +25,8 @@ class Footprint:
     @classmethod
     def of(cls, model: Any) -> Self:
         """`model` may be on the meta device."""
-        config, decoder = model.config.get_text_config(), model.get_decoder()
+        config, blocks = model.config.get_text_config(), layers_of(model)
         hidden = config.hidden_size
-        stacks = [each for each in decoder.modules() if isinstance(each, nn.ModuleList)]
-        blocks = max(stacks, key=_count)
         chosen = getattr(config, "num_experts_per_tok", None) or 1
         active, widest = 0, 0
         for module in blocks.modules():
@@ -56,6 +54,12 @@ class Footprint:
     def products(self, tokens: int) -> int:
         """Multiplications in one pass, if every layer attends to the whole context."""
         return tokens * (self.active_weights + tokens * self.attention_width)
+
+
+def layers_of(model: Any) -> nn.ModuleList:
+    """The stack of decoder layers, which is the list that holds the most weights."""
+    stacks = [each for each in model.get_decoder().modules() if isinstance(each, nn.ModuleList)]
+    return max(stacks, key=_count)
 
 
 def holds_experts(module: nn.Module) -> bool:

@@ -1,18 +1,20 @@
-"""An audit worker: it leases a job, audits the transcript, and logs the verdict."""
+"""An audit worker: it leases jobs, audits their transcripts, and logs the verdicts."""
 
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from spellproof.audit.verdict import Outcome, Verdict
 from spellproof.protocol.release import Release
 from spellproof.protocol.transcript import Transcript
 from spellproof.validator.explain import explain
+from spellproof.validator.policy.scrutiny import is_screened
 from spellproof.validator.store import queue
 from spellproof.validator.store.database import Database, StoreError
+from spellproof.validator.store.log import read_standing
 from spellproof.validator.store.verdicts import judge
 from spellproof.validator.store.work import StoredWork, work_numbered
 
@@ -24,6 +26,8 @@ RETRY_SECONDS = 2.0
 
 class Auditor(Protocol):
     def audit(self, transcript: Transcript, *, probe: bool) -> Verdict: ...
+
+    def screen(self, transcripts: Sequence[Transcript]) -> list[Verdict | None]: ...
 
 
 class Worker:
@@ -43,19 +47,42 @@ class Worker:
                 log.error("cannot audit: %s", error.cause)
                 time.sleep(RETRY_SECONDS)
 
-    def audit_next(self) -> bool:
-        """Returns whether there was a job."""
+    def audit_next(self) -> int:
+        """Returns how many jobs it took."""
         database, release = self._database, self._release.id
         if database.read(queue.next_due, release, time.time()) is None:
-            return False
-        number = database.write(queue.lease, release, time.time())
-        if number is None:
-            return False
-        work = database.read(work_numbered, number)
-        with self._holding(number):
-            verdict = self._verdict(work)
+            return 0
+        lease = database.write(queue.lease, release, time.time())
+        if lease is None:
+            return 0
+        jobs = [database.read(work_numbered, number) for number in lease.numbers]
+        with self._holding(lease.numbers):
+            cleared = self._screen(jobs) if lease.routine else {}
+            # Flags first: one ends its miner's claim to the screen, also for this lease.
+            for work in sorted(jobs, key=lambda work: work.number in cleared):
+                stands = work.number in cleared and self._is_screened(work)
+                self._conclude(work, cleared[work.number] if stands else self._verdict(work))
+        return len(jobs)
+
+    def _is_screened(self, work: StoredWork) -> bool:
+        return is_screened(self._database.read(read_standing, work.miner, work.release))
+
+    def _screen(self, jobs: list[StoredWork]) -> dict[int, Verdict]:
+        transcripts = {
+            work.number: work.content.transcript(self._release, work.receipt)
+            for work in jobs
+            if work.content and work.reply is not None and self._is_screened(work)
+        }
+        try:
+            verdicts = self._auditor.screen([*transcripts.values()])
+        except Exception:  # the full audit will say whose job broke it
+            log.exception("the screen failed")
+            return {}
+        return {number: each for number, each in zip(transcripts, verdicts, strict=True) if each}
+
+    def _conclude(self, work: StoredWork, verdict: Verdict) -> None:
         now = time.time()
-        change = database.write(judge, work, verdict, now)
+        change = self._database.write(judge, work, verdict, now)
         fields = {"miner": work.miner, "job": work.job}
         if verdict.outcome is Outcome.VOID:
             log.critical("an audit is void and will be retried: %s", verdict.note, extra=fields)
@@ -64,7 +91,6 @@ class Worker:
             log.warning("suspect transcript: %s", checks, extra=fields)
         if change and change[0].status(now) != (status := change[1].status(now)):
             log.info("now %s. %s", status, explain(change[1], now), extra={"miner": work.miner})
-        return True
 
     def _verdict(self, work: StoredWork) -> Verdict:
         if work.content is None:  # another worker judged it, and it was deleted, since the lease
@@ -79,14 +105,14 @@ class Worker:
             )
 
     @contextlib.contextmanager
-    def _holding(self, number: int) -> Iterator[None]:
+    def _holding(self, numbers: list[int]) -> Iterator[None]:
         """Renew the lease for as long as this process lives."""
         done = threading.Event()
 
         def renew() -> None:
             while not done.wait(queue.LEASE_SECONDS / 3):
                 with contextlib.suppress(StoreError):
-                    self._database.write(queue.renew, number, time.time())
+                    self._database.write(queue.renew, numbers, time.time())
 
         renewer = threading.Thread(target=renew, daemon=True)
         renewer.start()

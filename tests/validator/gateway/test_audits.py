@@ -2,12 +2,13 @@ import asyncio
 import time
 
 import msgspec
+from msgspec.structs import replace
 
 from spellproof.protocol.transcript import Transcript
 from spellproof.soak.scripted import ScriptedEngine
 from spellproof.validator.policy.standing import PROBATION_TOKENS
 from spellproof.validator.store import epochs
-from tests.validator.rig import model, prove, rig, scripted, until
+from tests.validator.rig import PASS, model, prove, rig, scripted, until
 
 
 class Noting(ScriptedEngine):
@@ -174,3 +175,35 @@ async def test_content_is_deleted_after_its_time_unless_it_is_evidence(tmp_path)
         await net.audit_until(lambda: net.status(net.miners[0]) == "quarantined")
         await asyncio.sleep(0.3)
         assert sum(row.keep_until is None for row in net.rows("contents")) >= 4
+
+
+def screened(net) -> list[bool]:
+    """For each caller's job that has a verdict."""
+    judged = (row for row in net.rows("work") if row.reply and row.verdict)
+    return [msgspec.json.decode(row.verdict)["screened"] for row in judged]
+
+
+async def test_only_routine_jobs_are_screened(tmp_path):
+    async with rig(tmp_path, scripted(), audit_rate=1) as net:
+        await net.text()
+        waiting = asyncio.create_task(net.text(audit_first=True))
+        await net.audit_until(waiting.done)
+        assert screened(net) == [True, False]
+
+
+async def test_a_doubt_ends_the_screen_also_for_the_jobs_that_shared_its_pass(tmp_path):
+    async with rig(tmp_path, scripted(), audit_rate=1) as net:
+        for _ in range(3):
+            await net.text()
+        net.auditor.screen = lambda each: [replace(PASS, screened=True)] * (len(each) - 1) + [None]
+        net.auditor.audit = lambda _, probe: replace(PASS, doubtful=not probe)
+        net.audit_all()
+        assert screened(net) == [False] * 3
+
+
+async def test_jobs_are_audited_in_full_if_the_screen_breaks(tmp_path):
+    async with rig(tmp_path, scripted(), audit_rate=1) as net:
+        await net.text()
+        net.auditor.screen = lambda _: 1 / 0
+        net.audit_all()
+        assert screened(net) == [False]

@@ -28,6 +28,9 @@ class Accuser:
         forced = Finding(check=Check.SAMPLER, message="forced", positions=(1,), expected=pear)
         return replace(suspect(transcript.receipt.job), findings=(forced,))
 
+    def screen(self, transcripts):
+        return [None] * len(transcripts)
+
 
 @pytest.mark.browser
 async def test_an_operator_sees_standing_pay_and_a_strikes_marked_tokens_as_plain_text(tmp_path):

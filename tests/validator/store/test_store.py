@@ -60,12 +60,17 @@ def count(store, table) -> int:
     return store.read(lambda db: db.scalar(select(func.count()).select_from(table)))
 
 
+def leased(store, now=0.0) -> list[int]:
+    lease = store.write(queue.lease, "r", now)
+    return lease.numbers if lease else []
+
+
 def audit(store, verdict_of=lambda stored: PASS, now=2.0) -> int:
     done = 0
-    while number := store.write(queue.lease, "r", now):
-        stored = store.read(work.work_numbered, number)
-        store.write(judge, stored, verdict_of(stored), now)
-        done += 1
+    while numbers := leased(store, now):
+        for number in numbers:
+            stored = store.read(work.work_numbered, number)
+            done += bool(store.write(judge, stored, verdict_of(stored), now))
     return done
 
 
@@ -117,10 +122,18 @@ def test_commit_that_is_tried_again_writes_and_charges_nothing_twice(store):
 
 def test_most_urgent_job_is_leased_first_and_a_dead_worker_s_comes_round_again(store):
     record(store, job(urgency=Urgency.ROUTINE), job(urgency=Urgency.CALLER_WAITS), job())
-    assert [store.write(queue.lease, "r", 0.0) for _ in range(3)] == [2, 1, None]
-    store.write(queue.renew, 2, 10.0)
+    assert [leased(store) for _ in range(3)] == [[2], [1], []]
+    store.write(queue.renew, [2], 10.0)
     assert store.write(queue.lease, "other release", 99.0) is None
-    assert [store.write(queue.lease, "r", queue.LEASE_SECONDS) for _ in range(2)] == [1, None]
+    assert [leased(store, queue.LEASE_SECONDS) for _ in range(2)] == [[1], []]
+
+
+def test_routine_jobs_are_leased_together_up_to_a_size_and_alone_once_tried(store):
+    sizes = [2000, 2000, 2000, 9000, 10]
+    record(store, *(replace(job(urgency=Urgency.ROUTINE), output_tokens=each) for each in sizes))
+    assert [leased(store) for _ in range(5)] == [[1, 2], [3], [4], [5], []]
+    again = store.write(queue.lease, "r", queue.LEASE_SECONDS)
+    assert again == queue.Lease([1], routine=False)
 
 
 def test_job_that_two_workers_audit_has_one_verdict(store):

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from spellproof.host.footprint import layers_of
 from spellproof.miner.runtime.attention import KVCache
 from spellproof.miner.runtime.paged import PagedRunner
 from spellproof.miner.torch_engine import TorchEngine
@@ -52,7 +53,7 @@ def fp8(weights: Tensor) -> Tensor:
 
 def quantised(model: PreTrainedModel, rounding: Rounding) -> PreTrainedModel:
     """Round the layers' matrices. Embeddings, norms and the head stay true, as they usually do."""
-    for module in _layers(model).modules():
+    for module in layers_of(model).modules():
         for weight in module.parameters(recurse=False):
             if weight.ndim > 1:
                 matrix = weight.data.T if isinstance(module, Conv1D) else weight.data
@@ -62,7 +63,7 @@ def quantised(model: PreTrainedModel, rounding: Rounding) -> PreTrainedModel:
 
 def without_a_layer(model: PreTrainedModel) -> PreTrainedModel:
     """Zero the middle layer, so that it adds nothing to the residual stream."""
-    layers = _layers(model)
+    layers = layers_of(model)
     for weight in layers[len(layers) // 2].parameters():
         weight.data.zero_()
     return model
@@ -88,9 +89,3 @@ def _to_fp8(values: Tensor) -> Tensor:
 
 def _by_group(weights: Tensor, rounding: Rounding) -> Tensor:
     return torch.cat([rounding(group) for group in weights.split(GROUP, -1)], -1)
-
-
-def _layers(model: PreTrainedModel) -> nn.ModuleList:
-    """The stack of decoder layers, which is the list that holds the most weights."""
-    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))

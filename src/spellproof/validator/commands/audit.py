@@ -58,7 +58,7 @@ def audit(
                 strike = line, tokens
             if as_json:
                 fields: dict[str, Any] = msgspec.to_builtins(verdict)
-                del fields["doubtful"]
+                del fields["doubtful"], fields["screened"]
                 _emit({"line": line, "verdict": fields.pop("outcome")} | fields)
             else:
                 print(*_explain(line, transcript, verdict, vocabulary), sep="\n", flush=True)

@@ -171,6 +171,10 @@ def describe_calibration(calibration: "Calibration") -> list[str]:
             for cheat in calibration.cheats
         ),
     ]
+    if screen := calibration.screen:
+        lines.append(f"The one-pass screen clears {screen.cleared:.0%} of honest responses.")
+    else:
+        lines.append("There is no one-pass screen, so every audit takes two passes or more.")
     if not all(cheat.told_apart for cheat in calibration.cheats):
         remedy = "a release with --dtype float16 may be sharper"
         if calibration.floor_dtype == "float16":

@@ -39,6 +39,12 @@ def is_watched(standing: Standing) -> bool:
     return bool(standing.owed_tokens or standing.watch or standing.suspicion.raised)
 
 
+def is_screened(standing: Standing) -> bool:
+    """Whether one pass may clear its routine jobs. After a mere doubt, it may not for a while."""
+    suspicion = standing.suspicion
+    return not (is_watched(standing) or suspicion.unconfirmed or suspicion.subtle)
+
+
 def looks_back(before: Standing, after: Standing) -> bool:
     return bool(after.watch and not before.watch and after.strikes == before.strikes)
 

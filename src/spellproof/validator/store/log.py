@@ -60,6 +60,12 @@ def append(
     return before, after
 
 
+def read_standing(db: Connection, miner: str, release: str) -> Standing:
+    this = (standings.c.miner == miner) & (standings.c.release == release)
+    stored = db.scalar(select(standings.c.standing).where(this))
+    return _standing(stored) if stored else Standing()
+
+
 def read_standings(db: Connection) -> dict[Seat, Standing]:
     """A miner that has no events yet is absent, and stands as `Standing()`."""
     rows = db.execute(select(standings))

@@ -1,6 +1,8 @@
 """The audit queue. A worker leases a job, so the job of a worker that died comes round again."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, exists, func, insert, select, update
@@ -11,6 +13,15 @@ from spellproof.validator.store.schema import audits, contents, work
 # A lease that runs out early costs only a repeated audit: the first verdict stands.
 LEASE_SECONDS = 15.0
 LONGEST_RETRY_SECONDS = 60.0
+
+# A lease of routine jobs fills a few passes of the screen. More would keep an urgent job waiting.
+_MOST_JOBS = 32
+_MOST_TOKENS = 5000
+
+
+class Lease(NamedTuple):
+    numbers: list[int]
+    routine: bool  # drawn at random from a miner in good standing, and not yet tried
 
 
 class Backlog(NamedTuple):
@@ -32,22 +43,30 @@ def enqueue(db: Connection, numbers: Sequence[int], urgency: Urgency) -> None:
         db.execute(insert(audits), rows)
 
 
-def next_due(db: Connection, release: str, now: float) -> int | None:
-    due = select(audits.c.work).join(work).where(work.c.release == release, audits.c.due_at <= now)
-    number: int | None = db.scalar(due.order_by(audits.c.urgency, audits.c.work).limit(1))
-    return number
+def next_due(db: Connection, release: str, now: float) -> Lease | None:
+    """The most urgent work that nobody else has. Routine work comes several jobs at a time."""
+    tokens = work.c.prompt_tokens + work.c.output_tokens
+    due = select(audits.c.work, audits.c.urgency, audits.c.attempts, tokens.label("tokens"))
+    due = due.join(work).where(work.c.release == release, audits.c.due_at <= now)
+    rows = db.execute(due.order_by(audits.c.urgency, audits.c.work).limit(_MOST_JOBS)).all()
+    if not rows:
+        return None
+    # A job that has been tried before may be what killed its worker, and so goes alone.
+    batch = [*takewhile(lambda row: row.urgency == Urgency.ROUTINE and not row.attempts, rows)]
+    fitting = bisect_right([*accumulate(row.tokens for row in batch)], _MOST_TOKENS)
+    return Lease([row.work for row in rows[: max(1, fitting)]], routine=bool(batch))
 
 
-def lease(db: Connection, release: str, now: float) -> int | None:
-    """The number of the most urgent work that nobody else has."""
-    number = next_due(db, release, now)
-    taken = {"due_at": now + LEASE_SECONDS, "attempts": audits.c.attempts + 1}
-    db.execute(update(audits).where(audits.c.work == number).values(taken))
-    return number
+def lease(db: Connection, release: str, now: float) -> Lease | None:
+    if found := next_due(db, release, now):
+        taken = {"due_at": now + LEASE_SECONDS, "attempts": audits.c.attempts + 1}
+        db.execute(update(audits).where(audits.c.work.in_(found.numbers)).values(taken))
+    return found
 
 
-def renew(db: Connection, number: int, now: float) -> None:
-    db.execute(update(audits).where(audits.c.work == number).values(due_at=now + LEASE_SECONDS))
+def renew(db: Connection, numbers: Sequence[int], now: float) -> None:
+    held = audits.c.work.in_(numbers)
+    db.execute(update(audits).where(held).values(due_at=now + LEASE_SECONDS))
 
 
 def retry_later(db: Connection, number: int, note: str, now: float) -> None:
