@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.weights import best_device, load_model
 from spellproof.miner.engine import CANARY, EngineError, OnChange
-from spellproof.miner.runtime import fused, packed
+from spellproof.miner.runtime import fused, graphs, packed
 from spellproof.miner.runtime.attest import attest
 from spellproof.miner.runtime.paged import PagedRunner
 from spellproof.miner.runtime.runner import Runner, Sequence
@@ -206,10 +206,16 @@ def _runner_for(
     if kind not in fused.MODEL_TYPES | packed.MODEL_TYPES:
         log.info("%s models run one sequence at a time, without batching", kind)
         return StockRunner(model, context_length)
+    is_fused = kind in fused.MODEL_TYPES
+    decoder = fused.FusedDecoder(model) if is_fused else packed.PackedDecoder(model)
+    # A stock forward pass may wait for the device, as these rotations do, and no graph can.
+    is_static = is_fused and rope.get("rope_type") not in ("dynamic", "longrope")
+    record = graphs.recorder(model.device) if is_static else None
     return PagedRunner(
-        fused.FusedDecoder(model) if kind in fused.MODEL_TYPES else packed.PackedDecoder(model),
-        model.device,
+        decoder,
+        next(model.parameters()),
         slots=slots,
         context_length=context_length,
         cache_bytes=cache_bytes,
+        graphs=graphs.Graphs(decoder, model.device, record) if record else None,
     )

@@ -1,8 +1,10 @@
 """Attention for a packed batch: the chunks of many sequences end to end, with no padding."""
 
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -10,6 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from spellproof.miner.runtime import compiled
+from spellproof.miner.runtime.compiled import array
 from spellproof.miner.runtime.runner import Chunk
 
 # Decoding sequences attend together, padded to the longest. A group ends where padding would pass
@@ -37,24 +41,34 @@ class Span(NamedTuple):
     cells: NDArray[np.int64]
 
 
-class _Group:
+def padded_cells(spans: list[Span], length: int) -> NDArray[np.int64]:
+    """[spans, length]. Each is padded with its own first cell: a mask hides no other's NaN."""
+    cells = np.empty((len(spans), length), np.int64)
+    for row, span in zip(cells, spans, strict=True):
+        row[: span.chunk.end], row[span.chunk.end :] = span.cells, span.cells[0]
+    return cells
+
+
+class Padded:
     """Chunks of one size that attend in one call."""
 
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
-        self.chunks, self.size, self.length = len(spans), spans[0].chunk.size, spans[0].chunk.end
-        cells = np.empty((self.chunks, self.length), np.int64)
-        for row, span in zip(cells, spans, strict=True):
-            # Pad with the sequence's own first cell: a mask does not hide another's NaN.
-            row[: span.chunk.end], row[span.chunk.end :] = span.cells, span.cells[0]
-        self.cells = torch.from_numpy(cells).flatten().to(device)
-        self._starts = torch.tensor([span.chunk.start for span in spans], device=device)
+    def __init__(self, cells: Tensor, starts: Tensor, size: int) -> None:
+        (self.chunks, self.length), self.size = cells.shape, size
+        self._cells, self._starts = cells.flatten(), starts
         self._masks: dict[int | None, Tensor] = {}
+
+    @classmethod
+    def of(cls, spans: list[Span], device: torch.device) -> Self:
+        """The longest comes first."""
+        cells = torch.from_numpy(padded_cells(spans, spans[0].chunk.end)).to(device)
+        starts = torch.tensor([span.chunk.start for span in spans], device=device)
+        return cls(cells, starts, spans[0].chunk.size)
 
     def attend(self, queries: Tensor, layer: Tensor, scale: float, window: int | None) -> Tensor:
         """`queries` [tokens, heads, head_dim] to [tokens, heads * head_dim]."""
         _, heads, head_dim = queries.shape
         kv_heads = layer.shape[1] // 2
-        entries = layer.index_select(0, self.cells).view(self.chunks, -1, 2, kv_heads, head_dim)
+        entries = layer.index_select(0, self._cells).view(self.chunks, -1, 2, kv_heads, head_dim)
         keys, values = entries.permute(2, 0, 3, 1, 4)  # each [chunks, kv_heads, length, head_dim]
         # The query heads that share a key head become rows, so that no key is copied for them.
         queries = queries.view(self.chunks, self.size, kv_heads, -1, head_dim).transpose(1, 2)
@@ -76,43 +90,38 @@ class _Group:
         return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf)
 
 
-class _DecodingGroup(_Group):
-    """Single tokens on a CPU, whose fused kernel takes twice as long over so few queries. Values
-    are summed where they lie in the cache, and only keys are copied out."""
+class _InPlace:
+    """Single tokens on a CPU. Nothing is padded, and no key or value is copied."""
 
-    def __init__(self, spans: list[Span], device: torch.device) -> None:
-        super().__init__(spans, device)
-        self._plans: dict[tuple[int, int, int | None], tuple[Tensor, Tensor, Tensor, Tensor]] = {}
+    size = 1
+
+    def __init__(self, spans: list[Span]) -> None:
+        self.chunks = len(spans)
+        self._cells = np.concatenate([span.cells for span in spans])
+        self._ends = np.cumsum([0, *(span.chunk.end for span in spans)])
 
     def attend(self, queries: Tensor, layer: Tensor, scale: float, window: int | None) -> Tensor:
-        _, heads, head_dim = queries.shape
-        shape = heads, layer.shape[1] // 2, window
-        if shape not in self._plans:
-            self._plans[shape] = self._plan(*shape)
-        key_rows, value_rows, starts, mask = self._plans[shape]
-        table, pairs = layer.view(-1, head_dim), mask.shape[0]
-        keys = table.index_select(0, key_rows).float().view(pairs, -1, head_dim)
-        scores = mask.baddbmm(queries.float().reshape(pairs, -1, head_dim), keys.mT, alpha=scale)
-        shares = scores.softmax(-1).to(table.dtype).view(-1)
-        mixed = torch.embedding_bag(table, value_rows, starts, per_sample_weights=shares)[0]
+        mixed, seen = queries.contiguous(), window or len(self._cells)
+        compiled.attend(array(mixed), array(layer), self._cells, self._ends, scale, seen)
         return mixed.view(self.chunks, -1)
 
-    def _plan(
-        self, heads: int, kv_heads: int, window: int | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """With a layer as a table of single heads: the rows of each key head's keys, the rows of
-        each query head's values and where those start, and a mask for each key head."""
-        firsts = self.cells.view(self.chunks, 1, -1) * (2 * kv_heads)
-        key_rows = firsts + torch.arange(kv_heads)[:, None]
-        value_rows = (key_rows + kv_heads).repeat_interleave(heads // kv_heads, 1).flatten()
-        mask = self._mask(window, 1, torch.float32)[:, 0].repeat_interleave(kv_heads, 0)
-        return key_rows.flatten(), value_rows, torch.arange(0, len(value_rows), self.length), mask
 
-
+@dataclass(frozen=True)
 class Batch:
     """One step's input, and the attention that goes with it."""
 
-    def __init__(self, spans: list[Span], cache: KVCache, device: torch.device) -> None:
+    ids: Tensor  # [tokens], like the next
+    positions: Tensor
+    last: Tensor  # each span's last token, in the order in which they were given
+    written: Tensor  # [tokens]: the cell of each
+    groups: list[Padded | _InPlace]
+    cache: KVCache
+
+    @classmethod
+    def of(
+        cls, spans: list[Span], cache: KVCache, device: torch.device, *, in_place: bool = False
+    ) -> Self:
+        """`in_place` is for a model whose tensors the compiled kernels take."""
         chunks = [span.chunk for span in spans]
         order = sorted(range(len(spans)), key=lambda i: (chunks[i].size, -chunks[i].end))
         packed = [spans[index] for index in order]
@@ -121,33 +130,32 @@ class Batch:
         written = np.concatenate([cells[chunk.start :] for chunk, cells in packed])
         last = np.empty(len(spans), np.int64)
         last[order] = np.cumsum([chunk.size for chunk, _ in packed]) - 1
-        self.ids = torch.tensor(ids, device=device)  # [tokens]
-        self.positions = torch.tensor(positions, device=device)  # [tokens]
-        self.last = torch.from_numpy(last).to(device)  # each span's last token, in the given order
-        self._written = torch.from_numpy(written).to(device)
-        on_cpu = device.type == "cpu"
-        self._groups = [
-            (_DecodingGroup if on_cpu and group[0].chunk.size == 1 else _Group)(group, device)
-            for group in _grouped(packed)
-        ]
-        self._sizes = [group.chunks * group.size for group in self._groups]
-        self._cache = cache
+        single = [span for span in packed if span.chunk.size == 1] if in_place else []
+        groups: list[Padded | _InPlace] = [_InPlace(single)] if single else []
+        groups += [Padded.of(group, device) for group in _grouped(packed[len(single) :])]
+        put = partial(torch.as_tensor, device=device)
+        return cls(put(ids), put(positions), put(last), put(written), groups, cache)
 
     def attend(
         self, layer: int, queries: Tensor, entries: Tensor, scale: float, window: int | None
     ) -> Tensor:
         """Store `entries` [tokens, 2 * kv_heads, head_dim], which are keys and then values, and
-        answer `queries` [tokens, heads, head_dim]. [tokens, heads * head_dim]"""
-        stored = self._cache.write(layer, self._written, entries)
-        if len(self._groups) == 1:
-            return self._groups[0].attend(queries, stored, scale, window)
-        parts = zip(self._groups, queries.split(self._sizes), strict=True)
-        return torch.cat([group.attend(part, stored, scale, window) for group, part in parts])
+        answer `queries` [tokens, heads, head_dim], perhaps in place. [tokens, heads * head_dim]"""
+        stored = self.cache.write(layer, self.written, entries)
+        if len(self.groups) == 1:
+            return self.groups[0].attend(queries, stored, scale, window)
+        parts = queries.split([group.chunks * group.size for group in self.groups])
+        pairs = zip(self.groups, parts, strict=True)
+        return torch.cat([group.attend(part, stored, scale, window) for group, part in pairs])
+
+
+# The logits after each span of a batch. [spans, vocab]
+Decoder = Callable[[Batch], Tensor]
 
 
 def _grouped(spans: list[Span]) -> Iterator[list[Span]]:
     """Runs of equal size and similar length, from spans sorted by size and then longest first."""
-    group = [spans[0]]
+    group = spans[:1]
     for span in spans[1:]:
         longest = group[0].chunk
         slack = max(_PADDING_TOKENS, longest.end // 4)
@@ -155,4 +163,5 @@ def _grouped(spans: list[Span]) -> Iterator[list[Span]]:
             yield group
             group = []
         group.append(span)
-    yield group
+    if group:
+        yield group

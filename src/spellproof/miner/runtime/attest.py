@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spellproof.host.ranking import highest
 from spellproof.protocol import evidence
 from spellproof.protocol.job import Token
 
@@ -11,7 +12,7 @@ from spellproof.protocol.job import Token
 def attest(logits: Tensor, drawn: Tensor, spellings: list[bytes]) -> list[Token]:
     """The tokens `drawn` [rows] from `logits` [rows, vocab], each with its raw logprobs."""
     logprobs = logits.log_softmax(-1)
-    top_logprobs, top_ids = logprobs.topk(evidence.TOP)
+    top_logprobs, top_ids = highest(logprobs, evidence.TOP)
     stated = torch.cat([logprobs.gather(-1, drawn[:, None]), top_logprobs], 1)
     stated.clamp_(min=evidence.BARRED)
     # As bits in one tensor, since this is the step's only wait for the device.

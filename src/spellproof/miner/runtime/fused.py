@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from spellproof.miner.runtime import compiled
 from spellproof.miner.runtime.attention import Batch
+from spellproof.miner.runtime.compiled import array
 
 # Each of these is compared with its stock forward pass in the tests.
 MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
@@ -48,9 +50,17 @@ def has_fast_bfloat16() -> bool:
 class Norm:
     def __init__(self, stock: Any) -> None:
         self._weight, self._epsilon = stock.weight, stock.variance_epsilon
+        self._array = compiled.array(self._weight) if compiled.takes(self._weight) else None
 
     def __call__(self, rows: Tensor) -> Tensor:
         return torch.rms_norm(rows, self._weight.shape, self._weight, self._epsilon)
+
+    def after_adding(self, hidden: Tensor, change: Tensor) -> Tensor:
+        """Adds to `hidden` in place, and may overwrite `change`."""
+        if self._array is None:
+            return self(hidden.add_(change))
+        compiled.add_norm(array(hidden), array(change), self._array, self._epsilon)
+        return change
 
 
 class Layer:
@@ -69,21 +79,41 @@ class Layer:
         self._out = Projection(attention.o_proj)
         self._before_mlp = Norm(stock.post_attention_layernorm)
         self._gate_up = Projection(mlp.gate_proj, mlp.up_proj)
-        self._activate = mlp.act_fn.forward
+        self._activate, self._is_silu = mlp.act_fn.forward, config.hidden_act == "silu"
+        self._compiled = compiled.takes(stock.input_layernorm.weight)
         self._down = Projection(mlp.down_proj)
 
-    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, batch: Batch) -> None:
-        """Add to `hidden` [tokens, width] in place."""
-        qkv = self._qkv(self._before_attention(hidden)).view(hidden.shape[0], -1, self._head_dim)
-        queries, qk = qkv[:, : self._heads], qkv[:, : self._rotated_heads]
+    def __call__(
+        self, hidden: Tensor, change: Tensor, cos: Tensor, sin: Tensor, batch: Batch
+    ) -> Tensor:
+        """`hidden` [tokens, width] takes the last layer's change, and this layer's is returned."""
+        normed = self._before_attention.after_adding(hidden, change)
+        qkv = self._qkv(normed).view(len(hidden), -1, self._head_dim)
+        queries, entries = qkv.tensor_split([self._heads], 1)
         if self._head_norms:
-            for norm, part in zip(self._head_norms, (queries, qk[:, self._heads :]), strict=True):
+            keys = qkv[:, self._heads : self._rotated_heads]
+            for norm, part in zip(self._head_norms, (queries, keys), strict=True):
                 part.copy_(norm(part))
-        torch.addcmul(qk * cos, qk.roll(self._head_dim // 2, -1), sin, out=qk)
-        mixed = batch.attend(self._index, queries, qkv[:, self._heads :], self._scale, self._window)
-        hidden += self._out(mixed)
-        gate, up = self._gate_up(self._before_mlp(hidden)).chunk(2, -1)
-        hidden += self._down(self._activate(gate).mul_(up))
+        self._rotate(qkv, cos, sin)
+        mixed = batch.attend(self._index, queries, entries, self._scale, self._window)
+        normed = self._before_mlp.after_adding(hidden, self._out(mixed))
+        return self._down(self._gate(self._gate_up(normed)))
+
+    def _rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> None:
+        if self._compiled:
+            compiled.rotate(array(qkv), self._rotated_heads, array(cos), array(sin))
+        else:
+            qk = qkv[:, : self._rotated_heads]
+            torch.addcmul(qk * cos, qk.roll(self._head_dim // 2, -1), sin, out=qk)
+
+    def _gate(self, both: Tensor) -> Tensor:
+        if self._compiled and self._is_silu:
+            gated = both.new_empty(len(both), both.shape[1] // 2)
+            compiled.gate(array(both), array(gated))
+        else:
+            gate, up = both.chunk(2, -1)
+            gated = self._activate(gate).mul_(up)
+        return gated
 
 
 class FusedDecoder:
@@ -93,10 +123,13 @@ class FusedDecoder:
         self._norm, self._head = Norm(model.model.norm), Projection(model.lm_head)
 
     def __call__(self, batch: Batch) -> Tensor:
-        hidden = self._embed(batch.ids)
+        change = self._embed(batch.ids)
+        hidden = torch.zeros_like(change)
         # Each [tokens, 1, head_dim]. With this sign, rolling a head by half completes a rotation.
-        cos, sin = (part.transpose(0, 1) for part in self._rotary(hidden, batch.positions[None]))
+        cos, sin = (
+            part[0, :, None].contiguous() for part in self._rotary(hidden, batch.positions[None])
+        )
         sin[..., : sin.shape[-1] // 2].neg_()
         for layer in self._layers:
-            layer(hidden, cos, sin, batch)
-        return self._head(self._norm(hidden[batch.last]))
+            change = layer(hidden, change, cos, sin, batch)
+        return self._head(self._norm.after_adding(hidden[batch.last], change[batch.last]))

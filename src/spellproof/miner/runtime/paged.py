@@ -2,7 +2,6 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -10,8 +9,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from spellproof.miner.runtime.attention import Batch, KVCache, Span
+from spellproof.miner.runtime import compiled
+from spellproof.miner.runtime.attention import Batch, Decoder, KVCache, Span
 from spellproof.miner.runtime.cells import START, Cells
+from spellproof.miner.runtime.graphs import Graphs
 from spellproof.miner.runtime.runner import Chunk, Sequence
 from spellproof.protocol.faults import SetupError
 from spellproof.protocol.job import Job
@@ -24,9 +25,6 @@ _SHARE_OF_FREE = {"cuda": 0.8, "cpu": 0.25}
 # this size, so that a miner's footprint follows its load and not its uptime.
 _HOST_PREFIX_BYTES = 256 * 2**20
 
-# The logits after each span of a batch. [spans, vocab]
-Decoder = Callable[[Batch], Tensor]
-
 
 class PagedRunner:
     takes_chunks = True
@@ -34,14 +32,18 @@ class PagedRunner:
     def __init__(
         self,
         decoder: Decoder,
-        device: torch.device,
+        like: Tensor,
         *,
         slots: int,
         context_length: int,
         cache_bytes: int | None,
+        graphs: Graphs | None = None,
     ) -> None:
+        """The model computes on the device of `like`, and in its precision."""
         self._decoder = decoder
-        self._device = device
+        self._device = device = like.device
+        self._graphs = graphs
+        self._in_place = compiled.takes(like)
         cell_bytes = self._measure_cell()
         count = min(slots * context_length, (cache_bytes or _spare_bytes(device)) // cell_bytes)
         if count < 2:
@@ -71,7 +73,9 @@ class PagedRunner:
             held = self._held[chunk.sequence]
             held.extend(self._cells.take() for _ in range(chunk.size))
             spans.append(Span(chunk, np.array(held)))
-        logits = self._decoder(Batch(spans, self.cache, self._device))
+        logits = self._graphs.run(spans, self.cache) if self._graphs else None
+        if logits is None:
+            logits = self._run(spans, self.cache)
         for sequence, start, end in chunks:
             held = self._held[sequence]
             for at in range(start, end):
@@ -84,11 +88,16 @@ class PagedRunner:
         for cell in reversed(self._held.pop(sequence, ())):
             self._cells.let_go(cell)
 
+    def _run(self, spans: list[Span], cache: KVCache) -> Tensor:
+        if self._in_place:
+            compiled.match_threads()
+        return self._decoder(Batch.of(spans, cache, self._device, in_place=self._in_place))
+
     def _measure_cell(self) -> int:
         """Run one token, which also shows at start-up that the model runs at all."""
         job = Job(id="", prompt_ids=[0], sampling=Sampling(max_tokens=1))
         span = Span(Chunk(Sequence(job, frozenset()), 0, 1), np.zeros(1, np.int64))
-        self._decoder(Batch([span], cache := KVCache(1), self._device))
+        self._run([span], cache := KVCache(1))
         return sum(layer.nbytes for layer in cache.layers.values())
 
 
