@@ -43,8 +43,9 @@ def test_vllm_may_be_left_out_or_named_and_a_wrong_name_is_refused(workload, tmp
 @pytest.mark.model
 def test_the_engine_benchmark_prints_a_row_for_each_engine(workload, short_replies, capsys):
     engine.compare(workload, None, generate=True, streams=[2], rounds=1)
-    _, ours, stock = (line.split() for line in capsys.readouterr().out.splitlines())
+    _, ours, stock, continuous = (line.split() for line in capsys.readouterr().out.splitlines())
     assert (ours[:2], ours[-1], stock[:2]) == (["spellproof", "2"], "1.00", ["generate", "2"])
+    assert continuous[:2] == ["continuous", "2"]
 
 
 @pytest.mark.model

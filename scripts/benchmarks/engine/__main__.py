@@ -4,12 +4,13 @@ import asyncio
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Annotated
 
 import torch
 import typer
 import uvloop
-from transformers import PreTrainedModel
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
 from scripts.benchmarks import _vllm
 from scripts.benchmarks._workload import NEW_TOKENS, STREAMS, TEMPERATURE, Workload
@@ -58,6 +59,21 @@ def _generate(model: PreTrainedModel, jobs: list[Job]) -> float:
     return tokens / (time.perf_counter() - began)
 
 
+def _batch_continuously(model: PreTrainedModel, rounds: list[list[Job]]) -> Iterator[float]:
+    """transformers' own continuous batching, with no logprobs, no seeds and no streaming."""
+    sampling = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "top_p": 1.0}
+    endless = GenerationConfig(max_new_tokens=NEW_TOKENS, eos_token_id=-1, **sampling)
+    small = ContinuousBatchingConfig(num_blocks=2 * max(map(len, rounds)), max_batch_tokens=2048)
+    with model.continuous_batching_context_manager(
+        endless, continuous_batching_config=small
+    ) as peer:
+        for jobs in rounds:
+            began = time.perf_counter()
+            peer.add_requests([job.prompt_ids for job in jobs], max_new_tokens=NEW_TOKENS)
+            tokens = sum(len(peer.get_result(timeout=600).generated_tokens) for _ in jobs)
+            yield tokens / (time.perf_counter() - began)
+
+
 def compare(
     workload: Workload, url: str | None, generate: bool, streams: list[int], rounds: int
 ) -> None:
@@ -67,6 +83,8 @@ def compare(
         stock = load_for_serving(workload.checkpoint, workload.release)
         for jobs in work:
             rates["generate", len(jobs)].append(_generate(stock, jobs))
+        for jobs, rate in zip(work, _batch_continuously(stock, work), strict=True):
+            rates["continuous", len(jobs)].append(rate)
     print(f"{'':<12}{'streams':>8}{'tokens/s':>10}{'range':>20}{f'{OURS} ×':>14}")
     for (name, count), (_, *each) in sorted(rates.items(), key=lambda item: item[0][1]):
         rate, spread = statistics.median(each), f"{min(each):,.1f} to {max(each):,.1f}"
@@ -76,7 +94,9 @@ def compare(
 
 def main(
     vllm: _vllm.Option = "",
-    generate: Annotated[bool, typer.Option(help="Run transformers' `generate` too.")] = True,
+    generate: Annotated[
+        bool, typer.Option(help="Run transformers' `generate` and continuous batching too.")
+    ] = True,
     streams: Annotated[list[int], typer.Option(min=1, help="May be repeated.")] = (1, STREAMS),
     rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
     model: Annotated[str, typer.Option(help="A name on the hub, or a folder.")] = DEFAULT_MODEL,

@@ -1,20 +1,14 @@
-"""scripts/bench wide: each feature through the interface that users call, small and large."""
+"""Whole replies over HTTP, from a scripted miner that answers at once."""
 
 import asyncio
-import statistics
-import subprocess
-import sys
-import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
-import typer
-import uvloop
-
 from scripts.benchmarks._stage import ROOT, Stage
+from scripts.benchmarks.wide.clock import row, time_request
 from spellproof.host.settings import DEFAULT_MODEL
 
-REPEATS = 7
 _SENTENCE = "The tide came in over the flats, and the boats swung round on their moorings. "
 
 
@@ -63,34 +57,7 @@ async def time_requests(state: Path) -> None:
         await asyncio.sleep(3)
         began, gateway = time.perf_counter(), await stage.gateway()
         await stage.await_ready(gateway, 1)
-        print(f"{'gateway start, to /health':<36}{1e3 * (time.perf_counter() - began):>10.0f}")
+        row("gateway start, to /health", time.perf_counter() - began)
+        url = f"{gateway.url}/v1/chat/completions"
         for name, body in REQUESTS.items():
-            times = []
-            for _ in range(1 + REPEATS):
-                began = time.perf_counter()
-                async with stage.client.post(
-                    f"{gateway.url}/v1/chat/completions", json=body
-                ) as reply:
-                    content = await reply.read()
-                times.append(1e3 * (time.perf_counter() - began))
-                if reply.status != 200:
-                    sys.exit(f"{name}: {content[:300]!r}")
-            print(f"{name:<36}{times[0]:>10.1f}{statistics.median(times[1:]):>10.1f}", flush=True)
-
-
-def main() -> None:
-    """Prints milliseconds for a whole reply from a scripted miner, the first time and after."""
-    print(f"{'':<36}{'first':>10}{'median':>10}")
-    with tempfile.TemporaryDirectory() as folder:
-        uvloop.run(time_requests(Path(folder) / "validator"))
-    for program in ("validator", "miner", "soak"):
-        command, began = (
-            [sys.executable, "-m", f"spellproof.{program}", "--help"],
-            time.perf_counter(),
-        )
-        subprocess.run(command, check=True, capture_output=True)
-        print(f"{f'spellproof-{program} --help':<36}{1e3 * (time.perf_counter() - began):>10.0f}")
-
-
-if __name__ == "__main__":
-    typer.run(main)
+            await time_request(name, partial(stage.client.post, url, json=body))
