@@ -36,7 +36,8 @@ from spellproof.host.program import command_line, run_command_line
 from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.protocol.faults import SetupError
 
-TRIALS = 401
+# A peer that never convicts makes each of its trials a long one.
+OUR_TRIALS, PEER_TRIALS = 4001, 401
 BRIEF_CHEATS = ("int8", "int4")
 
 
@@ -139,21 +140,24 @@ def _report_honest(title: str, pools: dict[str, list[Scored]]) -> bool:
 def _report_cheats(
     cheaters: dict[str, Cheater], detecting: dict[str, Detector]
 ) -> dict[str, dict[str, float]]:
-    _head("Cheat", "Ratio", "Target", *detecting, "Spellproof, 9 in 10")
+    _head("Cheat", "Ratio", "Target", *detecting, "Spellproof, 9 in 10", "Let by")
     medians: dict[str, dict[str, float]] = {}
     for name, miner in cheaters.items():
         trials = {}
         for label, detect in detecting.items():
             rng, recall = random.Random(name), remembering(detect)
+            count = OUR_TRIALS if detect is spellproof else PEER_TRIALS
             trial = partial(tokens_to_strike, miner, recall, rng, screening=detect is spellproof)
-            trials[label] = sorted(trial() for _ in range(TRIALS))
+            trials[label] = sorted(trial() for _ in range(count))
         medians[name] = {label: statistics.median(each) for label, each in trials.items()}
         ratio = statistics.median(each.as_probe.ratio or 1.0 for each in miner.callers.false)
-        counts = [*medians[name].values(), trials["Spellproof"][TRIALS * 9 // 10]]
+        counts = [*medians[name].values(), trials["Spellproof"][OUR_TRIALS * 9 // 10]]
         shown = [
             count if count <= GIVE_UP_TOKENS else f"over {GIVE_UP_TOKENS:,}" for count in counts
         ]
-        _row(name, f"{ratio:.2f}", TARGETS[name], *shown)
+        alarming = [s for s in miner.callers.false if s.as_caller.findings or s.as_caller.doubtful]
+        let_by = f"{sum(bool(each.screened) for each in alarming)} of {len(alarming)}"
+        _row(name, f"{ratio:.2f}", TARGETS[name], *shown, let_by)
     return medians
 
 

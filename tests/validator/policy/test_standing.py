@@ -123,3 +123,12 @@ def test_audit_rate_falls_with_a_record_and_thins_only_routine_work_when_behind(
 def test_standing_survives_the_store():
     standing = fold(flags(2), misses(2), passes(1, probe=False), start=READY)
     assert msgspec.json.decode(msgspec.json.encode(standing), type=Standing) == standing
+
+
+def test_a_doubt_brings_a_short_probe_then_a_full_one_and_suspends_the_screen():
+    doubt = judged(Outcome.PASS, probe=False, verdict=Verdict(outcome=Outcome.PASS, doubtful=True))
+    steps = [fold(passes(4), *events) for events in ([], [[doubt]], [[doubt], passes(1)])]
+    steps += [fold(passes(count), start=steps[-1]) for count in (1, 8)]
+    assert [scrutiny.probes_wanted(each, 100.0) for each in steps] == [0, 1, 1, 0, 0]
+    assert [each.suspicion.subtle for each in steps] == [False, False, True, True, False]
+    assert [scrutiny.is_screened(each) for each in steps] == [True, False, False, False, True]

@@ -106,11 +106,11 @@ class Standing(Struct, frozen=True, kw_only=True):
         return self
 
     def _passed(self, event: Judged) -> Self:
-        standing = replace(
-            self,
-            suspicion=self.suspicion.after(event.verdict, probe=event.probe),
-            follow_ups=max(int(event.verdict.doubtful), self.follow_ups - event.probe),
-        )
+        suspicion = self.suspicion.after(event.verdict, probe=event.probe)
+        # A doubt brings a short probe. If that shows nothing, one of full length follows.
+        wants_probe = event.verdict.doubtful or (suspicion.subtle and not self.suspicion.subtle)
+        follow_ups = max(int(wants_probe), self.follow_ups - event.probe)
+        standing = replace(self, suspicion=suspicion, follow_ups=follow_ups)
         if not event.clean:
             return standing
         watch = max(0, self.watch - 1)
