@@ -78,7 +78,7 @@ def test_a_fine_pass_errs_less_than_a_rounded_one_at_the_top_of_each_passage(
     family, fast, monkeypatch
 ):
     if not fast:
-        monkeypatch.setattr(precision, "_has_fast_products", lambda dtype: False)
+        monkeypatch.setattr(precision, "has_fast_products", lambda dtype: False)
     model = tiny_model(family, torch.bfloat16, **FAMILIES[family])
     passes = Reference(model, TINY_RELEASE, "bfloat16")
     passages = [Passage(IDS[:70], 40), Passage(IDS[100:], 50)]

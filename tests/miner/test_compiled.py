@@ -1,6 +1,8 @@
 """Each compiled kernel against torch's own operations in float64."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,13 +12,11 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from spellproof.miner.runtime import compiled
 from spellproof.miner.runtime.compiled import array
 
-pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 
-
-@pytest.fixture
-def normal(dtype):
+@pytest.fixture(params=[torch.bfloat16, torch.float32])
+def normal(request):
     generator = torch.Generator().manual_seed(0)
-    return lambda *shape: torch.randn(shape, generator=generator).to(dtype)
+    return lambda *shape: torch.randn(shape, generator=generator).to(request.param)
 
 
 def assert_rounded_once(actual, exact):
@@ -53,3 +53,18 @@ def test_attention_reads_each_sequence_s_own_cells_within_its_window(normal, win
         asking = queries[row, :, None].double()
         exact = scaled_dot_product_attention(asking, keys, values, scale=0.2, enable_gqa=True)
         assert_rounded_once(mixed[row], exact[:, 0])
+
+
+def test_one_row_is_multiplied_as_a_linear_layer_would(normal):
+    row, weight, product = normal(1, 77), normal(31, 77), normal(1, 31)
+    compiled.multiply(array(row), array(weight), array(product))
+    assert_rounded_once(product, row.double() @ weight.double().T)
+
+
+def test_the_kernels_keep_to_the_threads_that_torch_was_given():
+    program = (
+        "import numba, torch; from spellproof.miner.runtime import compiled;"
+        "torch.set_num_threads(1); compiled.match_threads();"
+        "print(torch.get_num_threads(), numba.get_num_threads())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 1\n"

@@ -138,7 +138,7 @@ def test_skipping_tokens_that_cannot_place_changes_no_runner_up(spread, truncati
     rule = Rule.along(scores, Sampling(max_tokens=1, seed=4, **truncation), [0] * 50, 1)
     lowest, hashed = rule.cutoff(scores), rule.hashes()
     expected = (scores + noise(hashed)).masked_fill(scores < lowest, -math.inf).topk(2).values
-    assert torch.equal(rule.race(scores, lowest, hashed, 2)[0].topk(2).values, expected)
+    assert torch.equal(rule.race(scores, lowest, 2)[0].topk(2).values, expected)
 
 
 class OffTheCpu(torch.Tensor):

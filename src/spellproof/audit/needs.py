@@ -23,7 +23,7 @@ _BLOCK_BYTES = 6 * 4 * BLOCK_LOGITS
 class Need(NamedTuple):
     tokens: int
     memory: int  # bytes, the weights included
-    seconds: float  # for an audit that passes its screen
+    seconds: float  # for a full audit that finds nothing in its first two passes
 
 
 def needs(reference: Reference) -> list[Need]:

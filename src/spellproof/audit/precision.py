@@ -1,16 +1,14 @@
 """Runs a stock model in another precision than its weights are kept in, one layer at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
-from torch.nn.functional import linear
-from torch.overrides import TorchFunctionMode
 
-Cast = Callable[[Tensor], Tensor]
+from spellproof.audit.products import Cast, Float32Products, PackedProducts, has_fast_products
 
 # Casting costs as much as a short pass, so a model of at most this many weights (2 GiB in float32)
 # keeps its cast copy. A larger one never holds more than one cast layer.
@@ -26,11 +24,13 @@ class Precisions:
         self._small = count <= _KEEP_CAST_WEIGHTS and not self._offloads
         self._kept: dict[tuple[Tensor, torch.dtype], Tensor] = {}
         self._widened: dict[Tensor, Tensor] = {}
+        self._packing = PackedProducts()
         self._dtype, self._device = weights[0].dtype, weights[0].device.type
 
     @property
     def kept_bytes(self) -> int:
-        return sum(weight.nbytes for weight in (*self._kept.values(), *self._widened.values()))
+        kept = (*self._kept.values(), *self._widened.values(), *self._packing.packed)
+        return sum(weight.nbytes for weight in kept)
 
     @contextlib.contextmanager
     def running_in(
@@ -57,9 +57,11 @@ class Precisions:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            if self._device == "cpu" and not _has_fast_products(dtype):
+            if self._device == "cpu" and not has_fast_products(dtype):
                 keeps = self._small and not alter
-                stack.enter_context(_Float32Products(self._widen if keeps else Tensor.float))
+                stack.enter_context(Float32Products(self._widen if keeps else Tensor.float))
+            elif self._device == "cpu" and wide_sums and self._small:
+                stack.enter_context(self._packing)
             if wide_sums:
                 stack.enter_context(torch.autocast(self._device, dtype, cache_enabled=False))
             for layer in self._layers if alter or wide_sums or dtype != self._dtype else ():
@@ -114,41 +116,3 @@ def _fetched(layer: nn.Module) -> Iterator[None]:
             hook.offload = False
             stack.callback(setattr, hook, "offload", True)
         yield
-
-
-def _has_fast_products(dtype: torch.dtype) -> bool:
-    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
-
-
-class _Float32Products(TorchFunctionMode):
-    """Multiplies matrices in float32 and rounds the result, as a GPU's 16-bit kernels do.
-
-    A CPU without 16-bit instructions is several times slower at torch's own kernels, and oneDNN's
-    float32 kernel is twice as fast as the default one on AMD processors.
-    """
-
-    def __init__(self, widen: Cast) -> None:
-        super().__init__()
-        self._widen = widen
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if func is linear and not kwargs:
-            inputs, weight, *bias = args
-            return _product(inputs, self._widen(weight), *bias)
-        if func is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's linear layer
-            bias, inputs, weight = args
-            return _product(inputs, self._widen(weight).T, bias)
-        return func(*args, **kwargs or {})
-
-
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else inputs.dtype
-    wide = (inputs.to(dtype).float(), weight, None if bias is None else bias.float())
-    with torch.autocast("cpu", enabled=False):
-        if torch.backends.mkldnn.is_available() and weight.is_contiguous() and inputs.numel():
-            product: Tensor = torch.ops.mkldnn._linear_pointwise(*wide, "none", [], "")
-        else:
-            product = linear(*wide)
-    return product.to(dtype)

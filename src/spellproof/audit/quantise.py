@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spellproof.audit.precision import Cast
+from spellproof.audit.products import Cast
 from spellproof.protocol.release import Weights
 
 # The weights that share one scale, as in llama.cpp's Q8_0 and Q4_0.

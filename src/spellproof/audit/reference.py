@@ -19,7 +19,8 @@ from transformers import Cache, PreTrainedModel
 
 from spellproof.audit.attention import WHOLE_MATRIX_IDS, attending, is_replaceable
 from spellproof.audit.body import Body, layer_norms, widened
-from spellproof.audit.precision import Cast, Precisions
+from spellproof.audit.precision import Precisions
+from spellproof.audit.products import Cast
 from spellproof.audit.rounding import Fp8Cache, InputRounding
 from spellproof.audit.routing import Rerouting
 from spellproof.host.footprint import holds_experts

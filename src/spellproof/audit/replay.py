@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from spellproof.host.ranking import highest
 from spellproof.protocol.draw import Rule, noise, score
 from spellproof.protocol.evidence import TOP
 from spellproof.protocol.sampling import UNSEEDED, Sampling
@@ -92,25 +93,27 @@ def replay(
     seen = len(ids) - len(logits) + 1  # how many ids the first row has seen
     replayable = sampling.greedy or sampling.seed != UNSEEDED
     rule = Rule.along(logits, sampling, ids, prompt_length)
-    hashes = rule.hashes() if replayable and not sampling.greedy else None
+    is_noisy = replayable and not sampling.greedy
+    luck = noise(rule.hashes(chosen[:, None])) if is_noisy else 0
 
     def race(logits: Tensor, places: int) -> _Race:
         scores = rule.score(logits)
         lowest, at_chosen = rule.cutoff(scores), scores.gather(1, chosen[:, None])
         kept = (at_chosen.isfinite() & ~(at_chosen < lowest))[:, 0]
-        if hashes is None:
-            totals, token_ids = scores.topk(places)
+        if not is_noisy:
+            totals, token_ids = highest(scores, places)
         else:
-            totals, token_ids = rule.race(scores, lowest, hashes, places)
+            totals, token_ids = rule.race(scores, lowest, places)
             totals, order = totals.topk(places)
             token_ids = token_ids.gather(1, order)
-            at_chosen += noise(hashes.gather(1, chosen[:, None]))
+            at_chosen += luck
         lost = ~kept | (at_chosen[:, 0] < totals[:, 0]) if replayable else ~kept
         return _Race(totals, token_ids, kept, lost.nonzero()[:, 0].tolist())
 
     def draw(row: int) -> Draw:
-        known = torch.zeros_like(logits[row]) if hashes is None else noise(hashes[row])
-        before = ids[: seen + row]
+        before, known = ids[: seen + row], torch.zeros_like(logits[row])
+        if is_noisy:
+            known = noise(Rule.along(known[None], sampling, before, prompt_length).hashes()[0])
         return Draw(
             sampling, before, prompt_length, known if replayable else None, int(chosen[row])
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from spellproof.audit.precision import Cast
+from spellproof.audit.products import Cast
 from spellproof.audit.quantise import to_fp8
 from spellproof.host.footprint import holds_experts
 from spellproof.protocol.release import Activations

@@ -10,26 +10,27 @@ Off the CPU it reads nothing back from the device, and no shape depends on a log
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self, TypeVar
 
+import numba
 import numpy as np
 import torch
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from spellproof.protocol.sampling import Sampling
 
-# No noise is below -3.13, and a hash of `_LUCKY` or more gives none above 4.85. So a token that
-# trails another's score by `_FAR` can beat it only with a lower hash, as one token in 128 has.
-_LUCKY = 2**25
-_FAR = 8.0
+# The noise of the highest hash is -3.13. The rest is room for rounding.
+_LEAST_NOISE = -3.2
 
 # A CPU ranks this many tokens for top-p, which is enough at most positions, and then more.
 _FIRST_RANKED = 128
 
 _Words = NDArray[np.uint32]
+_Bits = TypeVar("_Bits", Tensor, int)
 
 
 class Row(NamedTuple):
@@ -62,22 +63,28 @@ class Rule:
         scores = self.score(logits)
         if all(sampling.greedy for sampling in self._samplings):
             return scores.argmax(-1)
-        totals, token_ids = self.race(scores, self.cutoff(scores), self.hashes())
+        totals, token_ids = self.race(scores, self.cutoff(scores))
         return token_ids.gather(1, totals.argmax(1, keepdim=True))[:, 0]
 
     def score(self, logits: Tensor) -> Tensor:
         """`logits` in float32, after the bias, the penalties and the temperature."""
+        temperatures = self._column(each.temperature or 1 for each in self._samplings)
+        biases, repeats, fines = (
+            self._entries(map(kind, self._rows)) for kind in (_biases, _repeats, _fines)
+        )
+        if not (biases or repeats or fines):
+            return logits.float().contiguous() / temperatures
         scores = logits.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         flat = scores.view(-1)
-        if biases := self._entries(map(_biases, self._rows)):
+        if biases:
             flat.index_add_(0, *biases)
-        if repeats := self._entries(map(_repeats, self._rows)):
+        if repeats:
             at, penalty = repeats
             before = flat[at]
             flat[at] = torch.where(before > 0, before / penalty, before * penalty)
-        if fines := self._entries(map(_fines, self._rows)):
+        if fines:
             flat.index_add_(0, *fines, alpha=-1)
-        return scores.div_(self._column(each.temperature or 1 for each in self._samplings))
+        return scores.div_(temperatures)
 
     def cutoff(self, scores: Tensor) -> Tensor:
         """The lowest score that min-p, then top-k, then top-p keep in each row. [rows, 1]
@@ -103,23 +110,20 @@ class Rule:
             lowest[at] = lowest[at].maximum(edge)
         return lowest
 
-    def hashes(self) -> Tensor:
-        """What `noise` turns into each token's noise. [rows, vocab]"""
-        seeds = [sampling.seed for sampling in self._samplings]
-        states = self._tensor(_states(seeds, [row.seen - 1 for row in self._rows]))
-        return _finish(states[:, None], _vocabulary_blocks(self._vocab_size, self._device))
+    def hashes(self, token_ids: Tensor | None = None) -> Tensor:
+        """What `noise` turns into the noise of `token_ids` [rows, count], or of every token."""
+        blocks = self._blocks if token_ids is None else self._blocks[token_ids]
+        return _finish(self._states[:, None] ^ blocks)
 
-    def race(
-        self, scores: Tensor, lowest: Tensor, hashes: Tensor, places: int = 1
-    ) -> tuple[Tensor, Tensor]:
+    def race(self, scores: Tensor, lowest: Tensor, places: int = 1) -> tuple[Tensor, Tensor]:
         """Score plus noise, and the id, of at least those tokens that can take one of the first
         `places`. Each is [rows, contenders]; a token that is not kept totals minus infinity."""
         if scores.is_cpu:  # a GPU would lose more by the sync than it saves
-            rows, token_ids = _contenders(scores, lowest, hashes, places)
-            at = rows * self._vocab_size + token_ids
-            scores, hashes = scores.take(at), hashes.take(at)
+            rows, token_ids = _contenders(scores, self._states, self._blocks, places)
+            scores = scores.take(rows * self._vocab_size + token_ids)
+            hashes = _finish(self._states.take(rows) ^ self._blocks.take(token_ids))
         else:
-            rows = torch.arange(len(scores), device=self._device)[:, None]
+            rows, hashes = torch.arange(len(scores), device=self._device)[:, None], self.hashes()
             token_ids = torch.arange(self._vocab_size, device=self._device).expand_as(scores)
         loudness = self._column(not each.greedy for each in self._samplings).take(rows)
         totals = scores.addcmul(noise(hashes), loudness)
@@ -131,6 +135,15 @@ class Rule:
             pad_sequence([*totals.split(counts)], batch_first=True, padding_value=-math.inf),
             pad_sequence([*token_ids.split(counts)], batch_first=True),
         )
+
+    @cached_property
+    def _states(self) -> Tensor:
+        seeds = [sampling.seed for sampling in self._samplings]
+        return self._tensor(_states(seeds, [row.seen - 1 for row in self._rows]))
+
+    @property
+    def _blocks(self) -> Tensor:
+        return _vocabulary_blocks(self._vocab_size, self._device)
 
     def _entries(self, by_row: Iterable[tuple[Any, Any] | None]) -> tuple[Tensor, Tensor] | None:
         """Each row's token ids and their values, as places in the flat scores and values."""
@@ -190,17 +203,30 @@ def _top_p_edge(scores: Tensor, shares: Tensor, top_p: Tensor, ranked: int) -> T
 
 
 def _contenders(
-    scores: Tensor, lowest: Tensor, hashes: Tensor, places: int
+    scores: Tensor, states: Tensor, blocks: Tensor, places: int
 ) -> tuple[Tensor, Tensor]:
-    """Their rows and token ids, in order. numpy compares and searches six times as fast."""
+    """Their rows and token ids, in order. numpy searches six times as fast as torch."""
     values, vocab_size = scores.numpy(), scores.shape[1]
     stretches = np.arange(0, vocab_size, max(1, vocab_size // 64))
     # So many tokens, each the best of a stretch, score at least this.
-    bar = np.sort(np.maximum.reduceat(values, stretches, axis=1))[:, -places, None]
-    far = np.minimum(bar, np.maximum(bar - _FAR, lowest.numpy()))
-    beaten = (values < far) & (hashes.numpy().view(np.uint32) >= _LUCKY)
-    rows, token_ids = np.divmod(np.flatnonzero(~beaten), vocab_size)
+    bar = np.sort(np.maximum.reduceat(values, stretches, axis=1))[:, -places]
+    contends = np.empty(values.shape, np.bool_)
+    _mark_contenders(values, bar + _LEAST_NOISE, states.numpy(), blocks.numpy(), contends)
+    rows, token_ids = np.divmod(np.flatnonzero(contends), vocab_size)
     return torch.from_numpy(rows), torch.from_numpy(token_ids)
+
+
+@numba.njit(nogil=True)
+def _mark_contenders(scores: Any, least: Any, states: Any, blocks: Any, contends: Any) -> None:
+    """Marks the tokens whose total may reach `least`. A token's noise is under -ln(u), and the
+    bits of a float32, read as a number, are a lower bound on its logarithm that costs nothing."""
+    for row in range(len(scores)):
+        bar, state = least[row], states[row]
+        for token_id in range(len(blocks)):
+            hashed = np.float32(np.uint32(_finish(state ^ blocks[token_id]))) + np.float32(0.5)
+            halvings = np.float32(np.int32(((127 + 32) << 23) - np.float32(hashed).view(np.int32)))
+            most = scores[row, token_id] + halvings * np.float32(math.log(2) / 2**23)
+            contends[row, token_id] = not most < bar
 
 
 def noise(hashes: Tensor) -> Tensor:
@@ -229,18 +255,18 @@ def _vocabulary_blocks(vocab_size: int, device: torch.device) -> Tensor:
     return torch.from_numpy(blocks.view(np.int32)).to(device)
 
 
-def _finish(states: Tensor, blocks: Tensor) -> Tensor:
-    bits = (states ^ blocks).mul_(5).add_(0xE6546B64 - 2**32).bitwise_xor_(16)  # 16 bytes in all
-    shifted = torch.empty_like(bits)
-
-    def fold(by: int) -> Tensor:
-        # torch lacks a right shift that fills with zeros.
-        torch.bitwise_right_shift(bits, by, out=shifted).bitwise_and_((1 << (32 - by)) - 1)
-        return bits.bitwise_xor_(shifted)
-
-    fold(16).mul_(0x85EBCA6B - 2**32)
-    fold(13).mul_(0xC2B2AE35 - 2**32)
-    return fold(16)
+@register_jitable
+def _finish(bits: _Bits) -> _Bits:
+    """In place on a tensor, and compiled for one number. Only the low 32 bits count."""
+    bits *= 5
+    bits += 0xE6546B64 - 2**32
+    bits ^= 16  # bytes in all
+    bits ^= (bits >> 16) & 0xFFFF  # torch lacks a right shift that fills with zeros
+    bits *= 0x85EBCA6B - 2**32
+    bits ^= (bits >> 13) & 0x7FFFF
+    bits *= 0xC2B2AE35 - 2**32
+    bits ^= (bits >> 16) & 0xFFFF
+    return bits
 
 
 def _block(word: _Words) -> _Words:

@@ -12,6 +12,7 @@ BARRED = -9999.0
 
 ROW = np.dtype([("logprob", "<f4"), ("top_ids", "<u4", TOP), ("top_logprobs", "<f4", TOP)])
 ROW_BYTES = ROW.itemsize
+_OPAQUE_ROW = np.dtype((np.void, ROW_BYTES))
 
 
 def pack(
@@ -28,6 +29,11 @@ def pack(
 def unpack(evidence: bytes) -> NDArray[np.void]:
     """One record per token, with the fields of `ROW`."""
     return np.frombuffer(evidence, ROW)
+
+
+def rows_of(evidence: bytes) -> list[bytes]:
+    rows: list[bytes] = np.frombuffer(evidence, _OPAQUE_ROW).tolist()
+    return rows
 
 
 def is_well_formed(evidence: bytes, vocab_size: int) -> bool:

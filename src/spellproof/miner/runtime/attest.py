@@ -20,8 +20,7 @@ def attest(logits: Tensor, drawn: Tensor, spellings: list[bytes]) -> list[Token]
     ids, bits = both.cpu().numpy()
     values = bits.view(np.float32)
     rows = evidence.pack(values[:, 0], ids[:, 1:], values[:, 1:])
-    width = evidence.ROW_BYTES
     return [
-        Token(token_id, spellings[token_id], rows[index * width : (index + 1) * width])
-        for index, token_id in enumerate(ids[:, 0].tolist())
+        Token(token_id, spellings[token_id], row)
+        for token_id, row in zip(ids[:, 0].tolist(), evidence.rows_of(rows), strict=True)
     ]

@@ -1,9 +1,10 @@
-"""CPU kernels, compiled by Numba, for what lies between a layer's matrix products.
+"""CPU kernels, compiled by Numba, for the small parts of a layer.
 
 torch would take several operations over each, and a step of a small model is mostly their
 overhead. Each computes in float32 and rounds once. Arrays hold float32, or the bits of bfloat16.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -11,29 +12,38 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 from torch import Tensor
 
 Array = NDArray[Any]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-_f32, _u32 = np.float32, np.uint32
+_f32, _u32, _u64 = np.float32, np.uint32, np.uint64
+
+# A sequence's cells lie apart, so each would be a wait for memory. They are asked for this early.
+_CELLS_AHEAD = 8
+_LINE_BYTES = 64
 
 # Sums may be reordered, which lets them be vectorised. NaN and infinity keep their meaning.
 _OPTIONS: dict[str, Any] = {
     "fastmath": {"reassoc", "contract", "arcp", "nsz"},
     "error_model": "numpy",
     "nogil": True,
-    "cache": True,
 }
 
 
-def _compiled(function: _F) -> _F:
-    return cast(_F, numba.njit(**_OPTIONS)(function))
+def _compiled(function: _F, *, parallel: bool = False) -> _F:
+    kernel: Any = numba.njit(**_OPTIONS, parallel=parallel)(function)
+    with contextlib.suppress(RuntimeError):  # no folder is writable, so each start compiles
+        kernel.enable_caching()
+    return cast(_F, kernel)
 
 
 def _parallel(function: _F) -> _F:
-    return cast(_F, numba.njit(**_OPTIONS, parallel=True)(function))
+    return _compiled(function, parallel=True)
 
 
 def takes(tensor: Tensor) -> bool:
@@ -42,8 +52,11 @@ def takes(tensor: Tensor) -> bool:
 
 def match_threads() -> None:
     """Have the calling thread's kernels use as many threads as its torch operations do."""
+    threads = torch.get_num_threads()
     most = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
-    numba.set_num_threads(min(torch.get_num_threads(), most))
+    numba.set_num_threads(min(threads, most))
+    if torch.get_num_threads() != threads:  # Numba's start resets the OpenMP that the two share
+        torch.set_num_threads(threads)
 
 
 def array(tensor: Tensor) -> Array:
@@ -65,6 +78,20 @@ def _like(value: Any, element: Any) -> Any:
     bits = _f32(value).view(_u32)
     odd = (bits >> _u32(16)) & _u32(1)
     return np.uint16(_u32(bits + _u32(0x7FFF) + odd) >> _u32(16))
+
+
+def _typed_prefetch(_context: Any, address: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # For reading, into every level, as data.
+        builder.call(hint, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return numba.void(address), emit
+
+
+_prefetch: Any = intrinsic(_typed_prefetch)
 
 
 @_compiled
@@ -125,6 +152,19 @@ def gate(both: Array, out: Array) -> None:
 
 
 @_parallel
+def multiply(row: Array, weight: Array, out: Array) -> None:
+    """[1, inputs] by the transpose of `weight` [outputs, inputs], to [1, outputs]."""
+    wide = np.empty(row.shape[1], _f32)
+    for at in range(len(wide)):
+        wide[at] = _read(row[0, at])
+    for output in numba.prange(len(weight)):
+        total = _f32(0)
+        for at in range(len(wide)):
+            total += wide[at] * _read(weight[output, at])
+        out[0, output] = _like(total, row[0, 0])
+
+
+@_parallel
 def attend(
     queries: Array,  # [rows, heads, head_dim], which the answers replace
     layer: Array,  # [cells, 2 * kv_heads, head_dim]: keys, and then values
@@ -153,11 +193,13 @@ def _shares(queries: Array, layer: Array, seen: Array, key_head: Any, scale: Any
     for head in range(heads):
         for at in range(head_dim):
             asking[head, at] = _read(queries[head, at]) * scale
-    for place, cell in enumerate(seen):
+    for place in range(len(seen)):
+        _ask_for(layer, seen[min(place + _CELLS_AHEAD, len(seen) - 1)], key_head)
+        cell = _u64(seen[place])  # which spares a test for a negative index
         for head in range(heads):
             score = _f32(0)
             for at in range(head_dim):
-                score += asking[head, at] * _read(layer[cell, key_head, at])
+                score += asking[head, at] * _read(layer[cell, _u64(key_head), at])
             shares[head, place] = score
     for row in shares:
         best, total = row.max(), _f32(0)
@@ -170,14 +212,25 @@ def _shares(queries: Array, layer: Array, seen: Array, key_head: Any, scale: Any
 
 
 @_compiled
+def _ask_for(layer: Array, cell: Any, key_head: Any) -> None:
+    """Prefetch a key and its value."""
+    cell_bytes, head_bytes = layer.strides[0], layer.strides[1]
+    key = np.int64(layer.ctypes.data) + cell * cell_bytes + key_head * head_bytes
+    for line in range(0, head_bytes, _LINE_BYTES):
+        _prefetch(key + line)
+        _prefetch(key + line + cell_bytes // 2)
+
+
+@_compiled
 def _mix(shares: Array, layer: Array, seen: Array, value_head: Any, out: Array) -> None:
     mixed = np.zeros(out.shape, _f32)
     heads, head_dim = out.shape
-    for place, cell in enumerate(seen):
+    for place in range(len(seen)):
+        cell = _u64(seen[place])
         for head in range(heads):
             share = shares[head, place]
             for at in range(head_dim):
-                mixed[head, at] += share * _read(layer[cell, value_head, at])
+                mixed[head, at] += share * _read(layer[cell, _u64(value_head), at])
     for head in range(heads):
         for at in range(head_dim):
             out[head, at] = _like(mixed[head, at], out[head, at])

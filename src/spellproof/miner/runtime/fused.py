@@ -15,6 +15,9 @@ MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
 
 # The batch size that oneDNN is told to lay weights out for. Others run about as well.
 _TYPICAL_ROWS = 32
+# Up to this many weights, a call to oneDNN costs a good part of what reading them does. Such a
+# matrix is also kept as it was, for steps of one token.
+_FEW_WEIGHTS = 2**22
 
 
 class Projection:
@@ -26,6 +29,8 @@ class Projection:
         self._bias = torch.cat([part.bias for part in parts]) if biased else None
         # oneDNN would otherwise lay the weights out anew on every call, which doubles a small step.
         self._packed = weight.is_cpu and weight.dtype == torch.bfloat16 and has_fast_bfloat16()
+        is_small = self._packed and not biased and weight.numel() <= _FEW_WEIGHTS
+        self._plain = array(weight.detach().contiguous()) if is_small else None
         if self._packed:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
             return
@@ -36,9 +41,12 @@ class Projection:
     def __call__(self, rows: Tensor) -> Tensor:
         if not self._packed:
             return linear(rows, self._weight, self._bias)
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(
-            rows, self._weight, self._bias, "none", [], ""
-        )
+        if self._plain is not None and rows.shape[0] == 1:
+            product = rows.new_empty(1, len(self._plain))
+            compiled.multiply(array(rows), self._plain, array(product))
+        else:
+            operands = rows, self._weight, self._bias
+            product = torch.ops.mkldnn._linear_pointwise.default(*operands, "none", [], "")
         return product
 
 
@@ -88,7 +96,7 @@ class Layer:
     ) -> Tensor:
         """`hidden` [tokens, width] takes the last layer's change, and this layer's is returned."""
         normed = self._before_attention.after_adding(hidden, change)
-        qkv = self._qkv(normed).view(len(hidden), -1, self._head_dim)
+        qkv = self._qkv(normed).view(hidden.shape[0], -1, self._head_dim)
         queries, entries = qkv.tensor_split([self._heads], 1)
         if self._head_norms:
             keys = qkv[:, self._heads : self._rotated_heads]
@@ -108,7 +116,7 @@ class Layer:
 
     def _gate(self, both: Tensor) -> Tensor:
         if self._compiled and self._is_silu:
-            gated = both.new_empty(len(both), both.shape[1] // 2)
+            gated = both.new_empty(both.shape[0], both.shape[1] // 2)
             compiled.gate(array(both), array(gated))
         else:
             gate, up = both.chunk(2, -1)
