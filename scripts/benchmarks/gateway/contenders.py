@@ -59,10 +59,11 @@ PEERS = {
 
 
 @contextlib.asynccontextmanager
-async def spellproof(pace: int) -> AsyncIterator[Running]:
+async def spellproof(pace: int, merge_seconds: float = 0) -> AsyncIterator[Running]:
     """With TLS, spelling, stops, receipts and the store all on."""
     with tempfile.TemporaryDirectory() as folder:
-        async with Stage(Path(folder) / "validator", probe_seconds=1e9) as stage:
+        settings = {"probe_seconds": 1e9, "merge_seconds": merge_seconds}
+        async with Stage(Path(folder) / "validator", **settings) as stage:
             miner = await stage.miner("--scripted", f"--pace={pace}", f"--slots={STREAMS}")
             stage.prove(stage.addresses[miner.name], passes=200)
             gateway = await stage.gateway()

@@ -1,5 +1,6 @@
 """What a miner is asked to do, and what it makes."""
 
+from functools import lru_cache
 from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
@@ -29,7 +30,13 @@ class Job(Struct, frozen=True, kw_only=True):
 
     def stop_ids(self, release: Release) -> frozenset[int]:
         """Drawing one of these ends the job. It is sent like any other token."""
-        return frozenset((*release.end_of_turn_ids, *self.sampling.stop_token_ids))
+        return _shared_set((*release.end_of_turn_ids, *self.sampling.stop_token_ids))
+
+
+# Every token is looked up in one of these. Those that streams share stay in the processor's cache.
+@lru_cache(maxsize=64)
+def _shared_set(ids: tuple[int, ...]) -> frozenset[int]:
+    return frozenset(ids)
 
 
 class Token(NamedTuple):

@@ -1,6 +1,6 @@
 """What the HTTP layer asks of the network behind it."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -35,14 +35,19 @@ class Delivery(NamedTuple):
     finish: Finish | None  # "stop" if the last token is a stop id
 
 
+class Outlet(Protocol):
+    def take(self, choice: int, tokens: list[Token]) -> bool:
+        """Whether it took these tokens, which are not the last of their choice."""
+
+
 class Reply(Protocol):
     def __aiter__(self) -> AsyncIterator[Delivery]:
         """Ends when every choice has finished or was stopped. A miner's failure does not show
         here unless no other can continue, which raises `ValidatorFault`."""
 
-    def bypass(self, take: Callable[[Delivery], bool]) -> None:
-        """While the iterator is being waited on, offer deliveries to `take` first, which saves
-        waking a task for each token. Those that it declines come from the iterator, in order."""
+    def bypass(self, outlet: Outlet) -> None:
+        """Offer new tokens to `outlet` first, which saves waking a task for each. Those that it
+        declines come from the iterator, and none overtakes them."""
 
     def stop(self, choice: int, tokens: int) -> None:
         """A stop string ended `choice` at its `tokens`-th token: cancel the miner, and bill that

@@ -95,6 +95,9 @@ class ValidatorSettings(ChainSettings, ReleaseSettings):
         300, gt=0, description="The mean time between routine probes of each miner."
     )
 
+    merge_seconds: float = Field(
+        0, ge=0, le=1, description="How long streamed tokens may gather, to save writes."
+    )
     queue_size: int = Field(256, ge=0, description="Requests that may wait for a slot.")
     queue_seconds: float = Field(2, ge=0, description="How long they wait before a 429.")
     failover_seconds: float = Field(

@@ -4,11 +4,13 @@ import socket
 import sqlite3
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
 
-from spellproof.protocol.job import Job
+from spellproof.protocol.faults import ValidatorFault
+from spellproof.protocol.job import Job, Token
 from spellproof.soak.scripted import ScriptedEngine
 from spellproof.validator.gateway import recorder
 from spellproof.validator.store import database, keys
@@ -66,6 +68,47 @@ async def test_paced_stream_with_a_stop_and_two_choices_equals_the_plain_reply(t
     for index in range(2):
         streamed = "".join(choice["text"] for choice in choices if choice["index"] == index)
         assert streamed == plain["choices"][index]["text"] == "ข้อ ๑ ถูก ข้อ "
+
+
+async def test_merging_sends_the_same_text_in_fewer_events(tmp_path):
+    async def pieces(merge_seconds):
+        state = tmp_path / str(merge_seconds)
+        async with (
+            rig(state, scripted(pace=100), merge_seconds=merge_seconds) as net,
+            net.post(stream=True, max_tokens=30) as response,
+        ):
+            return [chunk["choices"][0]["text"] async for chunk in events(response)]
+
+    at_once, merged = await pieces(0), await pieces(1)
+    assert "".join(merged) == "".join(at_once)
+    assert len(merged) < len(at_once) / 2
+
+
+async def test_tokens_that_wait_to_be_merged_come_before_an_error(tmp_path):
+    engine = pausing("one two three four five", burst=1)
+    async with rig(tmp_path, engine, merge_seconds=1, failover_seconds=0) as net:
+        async with net.post(stream=True, max_tokens=3) as response:
+            chunks = events(response)
+            assert (await anext(chunks))["choices"][0]["text"] == "one"
+            (reply,) = net.desk._handlers
+            reply.relays[0].on_token(SimpleNamespace(finish=None), Token(100, b" more", b""))
+            reply.on_refused(ValidatorFault("no miner could continue the reply"))
+            more, error = [chunk async for chunk in chunks]
+        assert (more["choices"][0]["text"], "error" in error) == (" more", True)
+
+
+async def test_caller_who_falls_behind_and_catches_up_gets_every_event_in_order(tmp_path):
+    fields = {"max_tokens": 1000, "n": 16}
+    async with (
+        rig(tmp_path, scripted(pace=1000)) as net,
+        net.post(stream=True, logprobs=20, **fields) as slow,
+    ):
+        (reply,) = net.desk._handlers
+        await until(lambda: reply.unread and not reply.relays[0].outlet.wire.is_clear)
+        assert reply.relays[0].tokens < 1000
+        choices = [chunk["choices"][0] async for chunk in events(slow)]
+        for index, whole in enumerate((await net.ask(**fields))["choices"]):
+            assert "".join(c["text"] for c in choices if c["index"] == index) == whole["text"]
 
 
 async def test_seed_zero_reaches_the_miner_and_a_missing_seed_is_fresh(tmp_path):

@@ -1,5 +1,5 @@
 from spellproof.protocol.evidence import ROW_BYTES
-from spellproof.protocol.job import Job
+from spellproof.protocol.job import Job, Token
 from spellproof.protocol.sampling import Sampling
 from spellproof.validator.gateway.stream import Stream, Terms
 from tests.validator.rig import model
@@ -20,7 +20,7 @@ def seconds_to_miss(tokens_in_second, prefilling=False):
     open_stream = stream()
     for second in range(100):
         for _ in range(tokens_in_second(second)):
-            open_stream.accept(100, model().vocabulary.spellings[100], bytes(ROW_BYTES))
+            open_stream.accept(Token(100, model().vocabulary.spellings[100], bytes(ROW_BYTES)))
         open_stream.tick(1, prefilling=prefilling)
         if open_stream.fault:
             return second + 1, open_stream.fault.reason

@@ -3,11 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 
 from aiohttp import web
 
 from spellproof.protocol.faults import CallerError
+from spellproof.protocol.job import Token
 from spellproof.validator.api.body import read_body
 from spellproof.validator.api.errors import answer_errors
 from spellproof.validator.api.limits import MAX_BODY_BYTES
@@ -16,7 +18,7 @@ from spellproof.validator.api.plan import Plan
 from spellproof.validator.api.reply import CHAT, COMPLETIONS, Endpoint, ReplyWriter
 from spellproof.validator.api.turn_reply import writer_for
 from spellproof.validator.api.warden import Warden
-from spellproof.validator.api.wire import Patience, Wire
+from spellproof.validator.api.wire import Burst, Patience, Wire
 from spellproof.validator.service import Delivery, Order, Reply, Service
 
 __all__ = ["Patience", "ServedModel", "make_app"]
@@ -49,6 +51,7 @@ class _Api:
         self._patience = patience
         self._planners = ThreadPoolExecutor(_PLANNING_THREADS, "planner")
         self._warden = Warden()
+        self._burst = Burst()
 
     async def complete(self, endpoint: Endpoint, request: web.Request) -> web.StreamResponse:
         key = await self._authenticate(request)
@@ -65,7 +68,7 @@ class _Api:
             prompt_tokens=plan.prompt_tokens,
             audit_first=options.audit_first,
         )
-        wire = Wire(request, writer.id, options, self._patience)
+        wire = Wire(request, writer.id, options, self._patience, self._burst)
         try:
             async with self._service.serve(order) as reply:
                 wire.keep_alive()
@@ -73,9 +76,9 @@ class _Api:
                 if constraint:
                     deliveries = self._warden.follow(reply, constraint, grammars, writer.has_ended)
                 else:
-                    reply.bypass(partial(_send_at_once, writer, reply, wire))
+                    reply.bypass(_Outlet(writer, reply, wire))
                 async for delivery in deliveries:
-                    if data := writer.add(delivery, reply):
+                    if data := writer.add(*delivery, reply):
                         await wire.send(data)
             return await wire.end(writer.end())
         except Exception as error:  # noqa: BLE001 (the wire knows if a status was already sent)
@@ -123,7 +126,15 @@ class _Api:
         return await loop.run_in_executor(self._planners, endpoint.plan, body, choose)
 
 
-def _send_at_once(writer: ReplyWriter, reply: Reply, wire: Wire, delivery: Delivery) -> bool:
-    if clear := wire.is_clear:
-        wire.send_now(writer.add(delivery, reply))
-    return clear
+@dataclass(slots=True)
+class _Outlet:
+    writer: ReplyWriter
+    reply: Reply
+    wire: Wire
+
+    def take(self, choice: int, tokens: list[Token]) -> bool:
+        if not self.wire.is_clear:
+            return False
+        if data := self.writer.add(choice, tokens, None, self.reply):
+            self.wire.queue(data)
+        return True

@@ -6,6 +6,7 @@ Whatever passes here, an honest miner can run.
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
@@ -227,9 +228,9 @@ def _plan(
                 clamped, choice=choice, vocab_size=release.vocab_size, fresh_seed=_fresh_seed
             )
             choices.append(Choice(prompt.ids, settings))
-    rules = TextRules(
+    rules = _text_rules(
         model.unparsed_ids if turn else model.silent_ids,
-        Markers([options.stop] if isinstance(options.stop, str) else options.stop),
+        (options.stop,) if isinstance(options.stop, str) else tuple(options.stop),
         frozenset(sampling.stop_token_ids),
         options.include_stop_str_in_output,
     )
@@ -244,6 +245,14 @@ def _plan(
         constraint,
         turn,
     )
+
+
+# An application sends the same stops each time, and every token is checked against them.
+@lru_cache(maxsize=64)
+def _text_rules(
+    silent_ids: frozenset[int], stops: tuple[str, ...], stop_ids: frozenset[int], include_stop: bool
+) -> TextRules:
+    return TextRules(silent_ids, Markers(stops), stop_ids, include_stop)
 
 
 def _holdable(sampling: Sampling, options: Options, logprobs_a_step: int) -> Sampling:

@@ -6,17 +6,20 @@ no client can guess a wrong charset, or take U+2028 for the end of an event's li
 
 import json
 import secrets
+import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii as quote
 
 from spellproof.protocol.faults import ValidatorFault
+from spellproof.protocol.job import Token
+from spellproof.protocol.transcript import Finish
 from spellproof.validator.api.logprobs import ChatLogprobs, CompletionLogprobs, Logprobs
 from spellproof.validator.api.model import Chooser, ServedModel
 from spellproof.validator.api.plan import Plan, plan_chat, plan_completion
-from spellproof.validator.service import Delivery, Reply
+from spellproof.validator.service import Reply
 from spellproof.validator.text.assembler import Assembler
 
 
@@ -62,6 +65,8 @@ COMPLETIONS = Endpoint(
 class ReplyWriter(ABC):
     """Both kinds of reply get their text and logprobs here, so they cannot differ."""
 
+    __slots__ = ("_assemblers", "_endpoint", "_envelope", "_logprobs", "_plan", "_unfinished", "id")
+
     def __init__(self, endpoint: Endpoint, plan: Plan) -> None:
         self.id = endpoint.id_prefix + secrets.token_hex(16)
         self._endpoint = endpoint
@@ -73,15 +78,14 @@ class ReplyWriter(ABC):
             f'"model":{quote(model.name)},"system_fingerprint":"{model.release.id[:16]}","choices":['
         )
         strips = [prompt.opens_text and model.vocabulary.dummy_prefix for prompt in plan.prompts]
-        self._assemblers = [Assembler(plan.rules, strip_space=strip) for strip in strips]
-        self._logprobs: list[Logprobs] = []
+        self._assemblers = tuple(Assembler(plan.rules, strip_space=strip) for strip in strips)
+        self._logprobs: Sequence[Logprobs] = ()
         if plan.top_logprobs is not None:
             self._logprobs = [endpoint.logprobs(model, plan.top_logprobs, s) for s in strips]
         self._unfinished = len(plan.choices)
 
-    def add(self, delivery: Delivery, reply: Reply) -> bytes:
+    def add(self, choice: int, tokens: list[Token], finish: Finish | None, reply: Reply) -> bytes:
         """What to send now, if anything. A stop string is reported to `reply` at once."""
-        choice, tokens, finish = delivery
         assembler = self._assemblers[choice]
         if assembler.finish:
             return b""
@@ -151,21 +155,23 @@ class PlainWriter(ReplyWriter):
 
 
 class StreamWriter(ReplyWriter):
+    __slots__ = ("_final_usage", "_heads", "_last_finish", "_opened", "_running_usage", "_tail")
+
     def __init__(self, endpoint: Endpoint, plan: Plan) -> None:
         super().__init__(endpoint, plan)
         options = plan.options.stream_options
         self._final_usage = bool(options.include_usage)
         self._running_usage = self._final_usage and bool(options.continuous_usage_stats)
         self._opened = False
-        # By choice, what surrounds the text of an event, if nothing else in it changes.
-        self._frames: list[list[str]] = []
+        # What surrounds the text of an event, if nothing else in it changes. Heads are by choice.
+        self._heads: tuple[str, ...] = ()
+        self._tail = ""
         self._last_finish = ""
 
     def _write(self, choice: int, text: str) -> str:
         events = "" if self._opened else self._open()
-        if self._frames and text:
-            head, tail = self._frames[choice]
-            events += f"{head}{quote(text)}{tail}"
+        if self._heads and text:
+            events += f"{self._heads[choice]}{quote(text)}{self._tail}"
         elif text or (self._logprobs and self._logprobs[choice].entries):
             events += self._event(choice, self._endpoint.next_text % quote(text), logprobs=True)
         if self._assemblers[choice].finish:
@@ -181,7 +187,8 @@ class StreamWriter(ReplyWriter):
         endpoint, prompts = self._endpoint, self._plan.prompts
         if not (self._logprobs or self._running_usage):
             templates = (self._event(choice, endpoint.next_text) for choice in range(len(prompts)))
-            self._frames = [template.rsplit("%s", 1) for template in templates]
+            self._heads, tails = zip(*(each.rsplit("%s", 1) for each in templates), strict=True)
+            self._tail = sys.intern(tails[0])
         return "".join(
             self._event(choice, self._first_text(prompt.echo))
             for choice, prompt in enumerate(prompts)

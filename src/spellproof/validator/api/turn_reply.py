@@ -21,7 +21,7 @@ class _Turns(ReplyWriter):
         assert plan.turn
         strip = plan.model.vocabulary.dummy_prefix
         self._turns = [Turn(plan.rules, plan.turn, strip_space=strip) for _ in plan.choices]
-        self._assemblers = list(self._turns)
+        self._assemblers = tuple(self._turns)
 
     def _usage_details(self) -> str:
         tokens = sum(turn.reasoning_tokens for turn in self._turns)

@@ -32,10 +32,41 @@ class Patience:
     plain_keep_alive: float = 50.0
 
 
+class Burst:
+    """Writes what the wires have queued, back to back, before the loop next waits. Among the work
+    that makes their bytes, each write would cost the kernel twice as much."""
+
+    def __init__(self) -> None:
+        self._wires: list[Wire] = []
+
+    def add(self, wire: "Wire") -> None:
+        if not self._wires:
+            asyncio.get_running_loop().call_soon(self._write)
+        self._wires.append(wire)
+
+    def _write(self) -> None:
+        wires, self._wires = self._wires, []
+        Wire.flush(wires)
+
+
 class Wire:
+    __slots__ = (
+        "_burst", "_filling", "_headers", "_held", "_holding", "_id_header", "_interval",
+        "_queued", "_request", "_response", "_sent_at", "_socket", "_stream", "_timer", "is_clear",
+    )  # fmt: skip
+
     def __init__(
-        self, request: web.Request, reply_id: str, options: Options, patience: Patience
+        self,
+        request: web.Request,
+        reply_id: str,
+        options: Options,
+        patience: Patience,
+        burst: Burst,
     ) -> None:
+        # Whether `queue` may be used: nothing leaves yet, or the socket has taken all so far.
+        self.is_clear = options.audit_first or not options.stream
+        self._burst = burst
+        self._queued = b""
         self._request = request
         self._stream = options.stream
         self._id_header = {"X-Request-Id": reply_id}
@@ -53,25 +84,41 @@ class Wire:
         """If the caller asked for the audit first, nothing leaves before `end`."""
         if self._holding:
             self._held.append(data)
-        else:
-            await (self._response or await self._open()).write(data)
-            self._sent_at = monotonic()
-            if self._request.version >= HttpVersion11:  # so the body comes in chunks
-                self._socket = self._request.transport
+            return
+        self.flush([self])
+        self.is_clear = False
+        await (self._response or await self._open()).write(data)
+        self._sent_at = monotonic()
+        if self._request.version >= HttpVersion11:  # so the body comes in chunks
+            self._socket = socket = self._request.transport
+            self.is_clear = socket is not None and not socket.get_write_buffer_size()
 
-    @property
-    def is_clear(self) -> bool:
-        """Whether `send_now` may be used: a stream is under way, and its socket has taken all."""
-        socket = self._socket
-        return socket is not None and not (socket.get_write_buffer_size() or socket.is_closing())
+    def queue(self, data: bytes) -> None:
+        """`send`, with no need of a task."""
+        if self._holding:
+            self._held.append(data)
+            return
+        if not self._queued:
+            self._burst.add(self)
+        self._queued += data
 
-    def send_now(self, data: bytes) -> None:
-        if data and self._socket:
-            self._socket.write(b"%x\r\n%b\r\n" % (len(data), data))
-            self._sent_at = monotonic()
+    @staticmethod
+    def flush(wires: "list[Wire]") -> None:
+        now, writes = monotonic(), []
+        for wire in wires:
+            data, wire._queued = wire._queued, b""
+            if data and (socket := wire._socket):
+                wire._sent_at, wire.is_clear = now, False
+                if not socket.is_closing():
+                    writes.append((wire, socket, b"%x\r\n%b\r\n" % (len(data), data)))
+        for _, socket, chunk in writes:
+            socket.write(chunk)
+        for wire, socket, _ in writes:
+            wire.is_clear = not socket.get_write_buffer_size()
 
     async def end(self, data: bytes) -> web.StreamResponse:
         self.stop_keep_alive()
+        self.flush([self])
         data = b"".join((*self._held, data))
         if self._response is None:
             return web.Response(body=data, headers=self._headers)
@@ -80,6 +127,7 @@ class Wire:
 
     async def fail(self, error: Exception) -> web.StreamResponse:
         self.stop_keep_alive()
+        self.flush([self])
         transport = self._request.transport
         if isinstance(error, ConnectionError) and (transport is None or transport.is_closing()):
             return self._response or web.Response()  # the caller left, and nobody reads this

@@ -5,7 +5,6 @@ import contextlib
 import time
 
 from spellproof.protocol.faults import CallerError
-from spellproof.validator.gateway.network import POLL_SECONDS
 from spellproof.validator.gateway.recorder import Recorder
 from spellproof.validator.store.database import Database, StoreError
 from spellproof.validator.store.holds import HOLD_SECONDS, Hold, renew_holds, take_hold
@@ -14,6 +13,8 @@ from spellproof.validator.store.records import Freed
 
 # A key that has not been used for this long is read from the store again when it is.
 IDLE_SECONDS = 60.0
+# How soon a key that is in use stops working once it is revoked.
+REFRESH_SECONDS = 0.5
 
 
 class Accounts:
@@ -63,7 +64,7 @@ class Accounts:
 
     async def follow_keys(self) -> None:
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(REFRESH_SECONDS)
             idle_before = time.time() - IDLE_SECONDS
             self._keys = {i: key for i, key in self._keys.items() if self._used_at[i] > idle_before}
             if self._keys:

@@ -14,7 +14,8 @@ from spellproof.audit.verdict import Outcome
 from spellproof.protocol.faults import ValidatorFault
 from spellproof.validator.gateway.accounts import Accounts
 from spellproof.validator.gateway.network import POLL_SECONDS, Network
-from spellproof.validator.gateway.reply import LiveReply, Pump
+from spellproof.validator.gateway.relay import Pump
+from spellproof.validator.gateway.reply import LiveReply
 from spellproof.validator.gateway.stream import Stream
 from spellproof.validator.policy.scrutiny import Urgency
 from spellproof.validator.receipts import receipt_of
@@ -33,7 +34,7 @@ class Desk:
         self._settings = settings
         self._network = network
         self._database = database
-        self._pump = Pump()
+        self._pump = Pump(settings.merge_seconds)
         self._handlers: dict[LiveReply, asyncio.Task[Any] | None] = {}
         self._concluding: set[asyncio.Task[StoreError | None]] = set()
 

@@ -5,13 +5,14 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 from aiohttp import ClientWebSocketResponse, WSMsgType
 
 from spellproof.host.registry import MinerEntry
-from spellproof.protocol.evidence import ROW_BYTES, is_well_formed
+from spellproof.protocol.evidence import ROW_BYTES, is_well_formed, rows_of
 from spellproof.protocol.faults import MinerFault, MissReason, ProtocolError
-from spellproof.protocol.job import Job
+from spellproof.protocol.job import Job, Token
 from spellproof.protocol.messages import (
     Cancel,
     End,
@@ -38,6 +39,11 @@ ALLOWANCE_PER_SECOND = 32 * 1024
 PINGS_PER_STALL = 3
 # Handing work back in a drain is no miss. Without this rest, it would be a free way to refuse.
 REST_SECONDS = 10.0
+# Streams are checked for time-outs no more often than this, in a stall.
+CHECKS_PER_STALL = 30
+
+# `Token(*fields)`, without a call into Python.
+_as_token: Callable[[tuple[int, bytes, bytes]], Token] = partial(tuple.__new__, Token)
 
 
 @dataclass
@@ -48,14 +54,16 @@ class History:
     rests_until: float = 0.0  # on the monotonic clock
 
 
-@dataclass(slots=True)
-class _Slot:
+class _Slot(Stream):
     """Taken until the miner ends the stream, even if we have given up on it."""
 
-    stream: Stream
-    sent_at: float
-    first_token_at: float = 0.0
-    cancel_sent: bool = False
+    __slots__ = ("cancel_sent", "first_token_at", "sent_at")
+
+    def __init__(self, job: Job, listener: Listener, terms: Terms, miner: str) -> None:
+        super().__init__(job, listener, terms, miner=miner, started_at=time.time())
+        self.sent_at = time.monotonic()
+        self.first_token_at: float | None = None
+        self.cancel_sent = False
 
 
 class Link:
@@ -83,6 +91,7 @@ class Link:
         self._numbers = itertools.count()
         self._outbox: asyncio.Queue[tuple[bytes, WSMsgType]] = asyncio.Queue()
         self._silence = 0.0
+        self._unchecked = 0.0
         self._allowance = float(ALLOWANCE_BYTES)
         self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -93,15 +102,12 @@ class Link:
 
     @property
     def streams(self) -> list[Stream]:
-        return [slot.stream for slot in self._slots.values() if not slot.stream.settled]
+        return [slot for slot in self._slots.values() if not slot.settled]
 
     def start(self, job: Job, listener: Listener) -> Callable[[], None]:
         """Take a slot and send the job. Returns the function that cancels it."""
         number = next(self._numbers)
-        stream = Stream(
-            job, listener, self._terms, miner=self.entry.address, started_at=time.time()
-        )
-        self._slots[number] = _Slot(stream, time.monotonic())
+        self._slots[number] = _Slot(job, listener, self._terms, self.entry.address)
         self._send(Generate(number, job))
         return lambda: self._cancel(number)
 
@@ -114,7 +120,7 @@ class Link:
     def recall(self) -> None:
         """Give up every stream, with no blame."""
         for number, slot in list(self._slots.items()):
-            slot.stream.settle()
+            slot.settle()
             self._cancel(number)
 
     def tick(self, seconds: float) -> None:
@@ -129,13 +135,19 @@ class Link:
             self._lost.set_exception(silent)
         elif self._silence > stall / PINGS_PER_STALL and self._outbox.empty():
             self._outbox.put_nowait((b"", WSMsgType.PING))
+        self._unchecked += seconds
+        if self._unchecked >= stall / CHECKS_PER_STALL:
+            self._check_streams(self._unchecked)
+            self._unchecked = 0.0
+
+    def _check_streams(self, seconds: float) -> None:
         streams = self.streams
         reading = next((s for s in streams if not s.token_ids and s.prefill_seconds > 0), None)
         if reading:
             reading.prefill_seconds -= seconds
         for stream in streams:
             stream.tick(seconds, prefilling=reading is not None)
-        for number in [number for number, slot in self._slots.items() if slot.stream.settled]:
+        for number in [number for number, slot in self._slots.items() if slot.settled]:
             self._cancel(number)
 
     async def serve(self) -> MinerFault:
@@ -157,7 +169,7 @@ class Link:
     def _cancel(self, number: int) -> None:
         if (slot := self._slots.get(number)) and not slot.cancel_sent:
             slot.cancel_sent = True
-            slot.stream.cancel()
+            slot.cancel()
             self._send(Cancel(number))
 
     def _send(self, message: Message) -> None:
@@ -205,29 +217,31 @@ class Link:
             raise ProtocolError(
                 "a step holds logprobs that are not finite, or ids that do not exist"
             )
-        slots, start = self._slots, 0
-        for number, token_id, spelling in zip(step.streams, step.ids, step.spellings, strict=True):
+        columns = zip(step.ids, step.spellings, rows_of(evidence), strict=True)
+        slots = self._slots
+        for number, token in zip(step.streams, map(_as_token, columns), strict=True):
             slot = slots.get(number)
             if slot is None:
                 raise ProtocolError(f"a token came for stream {number}, which is not open")
-            if not slot.first_token_at:
+            if slot.first_token_at is None:
                 slot.first_token_at = time.monotonic()
-            slot.stream.accept(token_id, spelling, evidence[start : (start := start + ROW_BYTES)])
+            slot.accept(token)
 
     def _end(self, end: End) -> None:
         slot = self._slots.pop(end.stream, None)
         if slot is None:
             raise ProtocolError(f"an end came for stream {end.stream}, which is not open")
+        first_token_at = slot.first_token_at or slot.sent_at
         self.speed.observe(
-            prompt=len(slot.stream.job.prompt_ids) + len(slot.stream.job.resumed_ids),
-            tokens=len(slot.stream.token_ids),
-            waiting=slot.first_token_at - slot.sent_at,
-            decoding=time.monotonic() - slot.first_token_at,
+            prompt=len(slot.job.prompt_ids) + len(slot.job.resumed_ids),
+            tokens=len(slot.token_ids),
+            waiting=first_token_at - slot.sent_at,
+            decoding=time.monotonic() - first_token_at,
         )
         draining = self.grant.slots == 0
-        if draining and not (slot.stream.finish or slot.stream.cancelled):
+        if draining and not (slot.finish or slot.cancelled):
             self._history.rests_until = time.monotonic() + REST_SECONDS
-        slot.stream.end(end, draining=draining)
+        slot.end(end, draining=draining)
         self._on_room(self)
 
 

@@ -19,10 +19,9 @@ from spellproof.validator.gateway.offering import Offering
 from spellproof.validator.gateway.prober import Prober
 from spellproof.validator.gateway.recorder import Recorder
 from spellproof.validator.gateway.stream import Stream, Terms
-from spellproof.validator.policy.standing import Standing
 from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store.database import Database, StoreError
-from spellproof.validator.store.log import Seat, read_standings
+from spellproof.validator.store.log import last_number, read_standings
 from spellproof.validator.store.queue import Backlog, backlog
 
 log = logging.getLogger(__name__)
@@ -56,7 +55,8 @@ class Network:
         self.metrics.store_failing.set_function(lambda: self.recorder.failure is not None)
         self.books = Books(self.offerings, self.fleet.standing, rng)
         self._prober = Prober(self.dispatcher, self._keep_probe, rng)
-        self.fleet.update(database.read(read_standings))
+        self._standings, self._read_to = database.read(read_standings), 0
+        self.fleet.update(self._standings)
 
     async def keep_time(self, on_tick: Callable[[float], None]) -> None:
         """Time-outs count only the ticks that happen. So when the validator itself stalls, or its
@@ -71,13 +71,15 @@ class Network:
             on_tick(seconds)
 
     async def follow_verdicts(self) -> None:
-        def read(db: Connection) -> tuple[dict[Seat, Standing], dict[str, Backlog]]:
-            return read_standings(db), {release: backlog(db, release) for release in self.offerings}
+        def read(db: Connection) -> dict[str, Backlog]:
+            if (number := last_number(db)) != self._read_to:
+                self._standings, self._read_to = read_standings(db), number
+            return {release: backlog(db, release) for release in self.offerings}
 
         complaint = Complaint(log, "cannot read standings")
         while True:
             try:
-                standings, backlogs = await self.recorder.in_turn(lambda store: store.read(read))
+                backlogs = await self.recorder.in_turn(lambda store: store.read(read))
             except StoreError as error:
                 complaint.make(error.cause)
                 await asyncio.sleep(POLL_SECONDS)
@@ -85,7 +87,7 @@ class Network:
             complaint.drop()
             for release, offering in self.offerings.items():
                 offering.backlog = backlogs[release]
-            self.fleet.update(standings)
+            self.fleet.update(self._standings)
             if not (self.draining or self.recorder.failure):
                 for link in self.fleet.links:
                     self._prober.tick(POLL_SECONDS, link, self.offerings[link.release])

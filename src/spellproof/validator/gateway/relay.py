@@ -1,6 +1,8 @@
 """One choice of a reply, carried by one miner after another until it is complete."""
 
+import asyncio
 import secrets
+import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -11,7 +13,7 @@ from spellproof.validator.gateway.dispatch import Claim, Dispatcher
 from spellproof.validator.gateway.link import Link
 from spellproof.validator.gateway.stream import Stream
 from spellproof.validator.policy.routing import prefix_marks
-from spellproof.validator.service import Order
+from spellproof.validator.service import Order, Outlet
 
 # A job that this many miners in a row cannot begin is given up, before it costs every miner a miss.
 FRUITLESS_TRIES = 4
@@ -27,14 +29,50 @@ class Owner(Protocol):
 
     def on_unpaid(self, relay: "Relay", stream: Stream) -> None: ...
 
-    def on_refused(self, error: CallerError | ValidatorFault) -> None: ...
+    def on_refused(self, error: Exception) -> None: ...
+
+
+class Pump:
+    """Moves the relays that have new tokens, once the loop has read all that the links had. So a
+    gateway that is behind sends several in each write. It holds a token back only to leave
+    `merge_seconds` between one round and the next."""
+
+    def __init__(self, merge_seconds: float) -> None:
+        self._merge_seconds = merge_seconds
+        self._due: list[Relay] = []
+        self._rests_until = 0.0
+
+    def add(self, relay: "Relay") -> None:
+        if not self._due:
+            loop = asyncio.get_running_loop()
+            if (wait := self._rests_until - time.monotonic()) > 0:
+                loop.call_later(wait, self._run)
+            else:
+                loop.call_soon(self._run)
+        self._due.append(relay)
+
+    def _run(self) -> None:
+        due, self._due = self._due, []
+        self._rests_until = time.monotonic() + self._merge_seconds
+        for relay in due:
+            relay.move()
 
 
 class Relay:
-    def __init__(self, order: Order, index: int, owner: Owner, dispatcher: Dispatcher) -> None:
+    __slots__ = (
+        "_cancel", "_claim", "_dispatcher", "_fruitless", "_marks", "_owner", "_pump", "_release",
+        "_tried", "_written", "choice", "clean", "disputed_at", "finish", "index", "outlet",
+        "pending", "started", "stopped", "tokens",
+    )  # fmt: skip
+
+    def __init__(
+        self, order: Order, index: int, owner: Owner, dispatcher: Dispatcher, pump: Pump
+    ) -> None:
+        self.outlet: Outlet | None = None
+        self._pump = pump
         self.index = index
         self.choice = order.choices[index]
-        self.pending: list[Token] = []  # not yet taken by the caller; at most `max_tokens`
+        self.pending: list[Token] | None = None  # not yet taken by the caller; at most `max_tokens`
         self.tokens = 0  # the count that is billed
         self.finish: Finish | None = None
         self.started = False
@@ -69,7 +107,7 @@ class Relay:
 
     def stop(self) -> None:
         self.stopped = True
-        self.pending = []
+        self.pending = None
         if self._claim:
             self._dispatcher.withdraw(self._claim)
         if self._cancel and not self.finish:
@@ -90,9 +128,24 @@ class Relay:
     def on_token(self, stream: Stream, token: Token) -> None:
         self.tokens += 1
         self.finish = stream.finish
-        self.pending.append(token)
-        if len(self.pending) == 1:
-            self._owner.on_change(self)
+        if self.pending:
+            self.pending.append(token)
+        else:
+            self.pending = [token]
+            self._pump.add(self)
+
+    def move(self) -> None:
+        """Hand new tokens to the outlet, or else leave them for the handler."""
+        if not (tokens := self.pending):
+            return
+        try:
+            if self.outlet and not self.finish and self.outlet.take(self.index, tokens):
+                self.pending = None
+                return
+        except Exception as error:  # noqa: BLE001 (the handler raises it)
+            self.stop()
+            self._owner.on_refused(error)
+        self._owner.on_change(self)
 
     def on_settled(self, stream: Stream) -> None:
         self._cancel = None

@@ -7,30 +7,12 @@ import asyncio
 from collections.abc import Callable
 from typing import Self
 
-from spellproof.protocol.faults import CallerError, ValidatorFault
+from spellproof.protocol.faults import ValidatorFault
 from spellproof.validator.gateway.dispatch import Dispatcher
-from spellproof.validator.gateway.relay import Relay
+from spellproof.validator.gateway.relay import Pump, Relay
 from spellproof.validator.gateway.stream import Stream
-from spellproof.validator.service import Delivery, Order
+from spellproof.validator.service import Delivery, Order, Outlet
 from spellproof.validator.store.records import Ending
-
-
-class Pump:
-    """Moves the replies that changed, once the loop has read all that the links had. So a token is
-    never held back, and a gateway that is behind sends several in each write."""
-
-    def __init__(self) -> None:
-        self._due: list[LiveReply] = []
-
-    def add(self, reply: "LiveReply") -> None:
-        if not self._due:
-            asyncio.get_running_loop().call_soon(self._run)
-        self._due.append(reply)
-
-    def _run(self) -> None:
-        due, self._due = self._due, []
-        for reply in due:
-            reply.move()
 
 
 class LiveReply:
@@ -42,11 +24,9 @@ class LiveReply:
         on_unpaid: Callable[[Order, int, Stream], None],
     ) -> None:
         self.order = order
-        self.relays = [Relay(order, i, self, dispatcher) for i in range(len(order.choices))]
+        self.relays = [Relay(order, i, self, dispatcher, pump) for i in range(len(order.choices))]
         self.unread_seconds = 0.0
-        self._pump = pump
         self._on_unpaid = on_unpaid
-        self._take: Callable[[Delivery], bool] | None = None
         self._unfinished = set(self.relays)  # as the caller sees it
         self._changed: dict[Relay, None] = {}  # a set that keeps its order
         self._failure: Exception | None = None
@@ -62,7 +42,7 @@ class LiveReply:
     @property
     def unread(self) -> bool:
         """Whether tokens are waiting for the handler."""
-        return any(relay.pending for relay in self._changed)
+        return bool(self._changed) and any(relay.pending for relay in self._changed)
 
     async def begin(self) -> None:
         first, *others = self.relays
@@ -84,7 +64,7 @@ class LiveReply:
             while self._changed:
                 del self._changed[relay := next(iter(self._changed))]
                 if tokens := relay.pending:
-                    relay.pending = []
+                    relay.pending = None
                     if relay.finish:
                         self._unfinished.discard(relay)
                     return Delivery(relay.index, tokens, relay.finish)
@@ -93,33 +73,16 @@ class LiveReply:
             await self._change()
         raise StopAsyncIteration
 
-    def bypass(self, take: Callable[[Delivery], bool]) -> None:
-        self._take = take
-
-    def move(self) -> None:
-        """Hand new tokens straight to `take` if the handler is waiting, or else wake it."""
-        if self._wake is None or self._wake.done():
-            return  # it is busy, and will look when it comes back
-        try:
-            while self._take and self._changed:
-                relay = next(iter(self._changed))
-                if relay.finish or not relay.pending:
-                    break
-                if not self._take(Delivery(relay.index, relay.pending, None)):
-                    break
-                relay.pending = []
-                del self._changed[relay]
-        except Exception as error:  # noqa: BLE001 (the handler raises it)
-            self._failure = error
-            self.halt()
-        if self._changed or not self._unfinished:
-            self._wake_up()
+    def bypass(self, outlet: Outlet) -> None:
+        for relay in self.relays:
+            relay.outlet = outlet
 
     def stop(self, choice: int, tokens: int) -> None:
         relay = self.relays[choice]
         relay.stop()
         relay.tokens = tokens
         self._unfinished.discard(relay)
+        self._wake_up()
 
     def dispute(self, choice: int, tokens: int, fault: ValidatorFault) -> None:
         relay = self.relays[choice]
@@ -139,13 +102,14 @@ class LiveReply:
 
     def on_change(self, relay: Relay) -> None:
         self._changed[relay] = None
-        self._pump.add(self)
+        self._wake_up()
 
     def on_unpaid(self, relay: Relay, stream: Stream) -> None:
         self._on_unpaid(self.order, relay.index, stream)
 
-    def on_refused(self, error: CallerError | ValidatorFault) -> None:
+    def on_refused(self, error: Exception) -> None:
         self._failure = self._failure or error
+        self._changed |= dict.fromkeys(self.relays)  # what the pump still holds comes first
         self._wake_up()
 
     def _change(self) -> asyncio.Future[None]:

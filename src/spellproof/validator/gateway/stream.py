@@ -35,6 +35,12 @@ class Listener(Protocol):
 
 
 class Stream:
+    __slots__ = (
+        "_counted", "_evidence", "_listener", "_misspelled", "_patience", "_room", "_silence",
+        "_spellings", "_stop_ids", "_surplus", "_terms", "cancelled", "fault", "finish", "job",
+        "miner", "prefill_seconds", "receipt", "release", "settled", "started_at", "token_ids",
+    )  # fmt: skip
+
     def __init__(
         self, job: Job, listener: Listener, terms: Terms, *, miner: str, started_at: float
     ) -> None:
@@ -52,6 +58,7 @@ class Stream:
         self.prefill_seconds = (len(job.prompt_ids) + len(job.resumed_ids)) / terms.slowest_prefill
         self._listener = listener
         self._terms = terms
+        self._spellings = terms.spellings
         self._stop_ids = job.stop_ids(terms.release)
         self._room = job.room
         self._evidence = bytearray()
@@ -61,11 +68,11 @@ class Stream:
         self._counted = 0
         self._silence = 0.0
 
-    def accept(self, token_id: int, spelling: bytes, evidence: bytes) -> None:
+    def accept(self, token: Token) -> None:
         """Take the miner's next token. Raises `MinerFault` only if the whole link must go."""
         if self.finish or self.settled:
             return self._turn_away()
-        spellings = self._terms.spellings
+        (token_id, spelling, evidence), spellings = token, self._spellings
         if token_id >= len(spellings) or spellings[token_id] != spelling:
             return self._misspell(token_id, spelling)
         self.token_ids.append(token_id)
@@ -73,7 +80,7 @@ class Stream:
         if token_id in self._stop_ids or len(self.token_ids) == self._room:
             self.finish = finish_of(self.job, self.token_ids, self._terms.release)
         if not self.cancelled:
-            self._listener.on_token(self, Token(token_id, spelling, evidence))
+            self._listener.on_token(self, token)
         return None
 
     def end(self, end: End, *, draining: bool) -> None:
@@ -87,7 +94,7 @@ class Stream:
             release=self.release,
             signature=end.signature.hex(),
         )
-        if not receipt.covers(self.job, self.token_ids, bytes(self._evidence)):
+        if not receipt.covers(self.job, self.token_ids, self._evidence):
             self.fail(MissReason.UNSIGNED, "the receipt does not cover the tokens that were sent")
             return
         self.receipt = receipt

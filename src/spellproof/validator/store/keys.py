@@ -2,12 +2,15 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import Connection, bindparam, insert, select, update
 
 from spellproof.validator.store.schema import keys
+
+_ALL = select(keys).order_by(keys.c.id)
+_SOME = _ALL.where(keys.c.id.in_(bindparam("ids", expanding=True)))
 
 
 class Limits(NamedTuple):
@@ -51,14 +54,14 @@ def revoke_key(db: Connection, key: int, now: float) -> None:
 
 
 def find_key(db: Connection, secret: str) -> Key | None:
-    return next(iter(_keys(db, keys.c.digest == digest(secret))), None)
+    return next(iter(_keys(db.execute(_ALL.where(keys.c.digest == digest(secret))))), None)
 
 
 def list_keys(db: Connection, ids: Collection[int] | None = None) -> list[Key]:
-    return _keys(db) if ids is None else _keys(db, keys.c.id.in_(ids))
+    return _keys(db.execute(_ALL) if ids is None else db.execute(_SOME, {"ids": [*ids]}))
 
 
-def _keys(db: Connection, *conditions: ColumnElement[bool]) -> list[Key]:
+def _keys(rows: Iterable[Any]) -> list[Key]:
     return [
         Key(
             row.id,
@@ -68,5 +71,5 @@ def _keys(db: Connection, *conditions: ColumnElement[bool]) -> list[Key]:
             row.spent,
             Limits(row.expires_at, row.per_minute, row.concurrency, row.budget),
         )
-        for row in db.execute(select(keys).where(*conditions).order_by(keys.c.id))
+        for row in rows
     ]

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 
 from spellproof.audit.verdict import Outcome
 from spellproof.validator.policy.standing import Event, Judged, Missed, Standing, Status
@@ -70,6 +70,14 @@ def read_standings(db: Connection) -> dict[Seat, Standing]:
     """A miner that has no events yet is absent, and stands as `Standing()`."""
     rows = db.execute(select(standings))
     return {Seat(row.miner, row.release): _standing(row.standing) for row in rows}
+
+
+_LAST_NUMBER = select(func.max(events.c.number))
+
+
+def last_number(db: Connection) -> int:
+    """No standing changes unless this does."""
+    return db.scalar(_LAST_NUMBER) or 0
 
 
 def entries_after(db: Connection, number: int, limit: int = 10_000) -> list[Entry]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, exists, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, exists, func, insert, select, update
 
 from spellproof.validator.policy.scrutiny import Urgency
 from spellproof.validator.store.schema import audits, contents, work
@@ -76,11 +76,20 @@ def retry_later(db: Connection, number: int, note: str, now: float) -> None:
     db.execute(update(audits).where(this).values(due_at=now + pause, note=note))
 
 
+_IS_PROBE = (audits.c.urgency == Urgency.PROBE).label("is_probe")
+_WAITING = (
+    select(
+        work.c.miner, _IS_PROBE, func.count().label("jobs"), func.max(audits.c.note).label("note")
+    )
+    .select_from(audits)
+    .join(work)
+    .where(work.c.release == bindparam("release"))
+    .group_by(work.c.miner, audits.c.urgency)
+)
+
+
 def backlog(db: Connection, release: str) -> Backlog:
-    waiting = audits.join(work)
-    ours = work.c.release == release
-    totals = select(func.count(), func.max(audits.c.note)).select_from(waiting).where(ours)
-    jobs, note = db.execute(totals).one()
-    probes = select(work.c.miner, func.count()).select_from(waiting).group_by(work.c.miner)
-    by_miner = db.execute(probes.where(ours, audits.c.urgency == Urgency.PROBE))
-    return Backlog(jobs, {row.miner: row[1] for row in by_miner}, note)
+    rows = db.execute(_WAITING, {"release": release}).all()
+    probes = {row.miner: row.jobs for row in rows if row.is_probe}
+    note = max((row.note for row in rows if row.note), default=None)
+    return Backlog(sum(row.jobs for row in rows), probes, note)

@@ -7,6 +7,7 @@ The spellings that the template wrote are then swapped for their aliases.
 
 import contextlib
 import json
+import os
 import re
 import secrets
 from pathlib import Path
@@ -32,6 +33,9 @@ _TOKENS_PER_CUT = 32
 _FIRST_STAND_IN = 0xD800
 
 _SAMPLE_CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
+
+# Each call has one text, and waking the tokenizer's own threads costs more than a short one does.
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 class Prompter:
