@@ -61,6 +61,11 @@ def test_a_batch_is_bounded_and_mostly_no_padding():
     ]
 
 
+def test_a_transcript_longer_than_any_in_the_calibration_costs_no_pass(tiny, honest, monkeypatch):
+    monkeypatch.setattr(Reference, "fine", None)
+    assert tiny.screen([replace(honest[0], prompt_ids=[1] * 13)]) == [None]
+
+
 def forged(name, transcript, reference):
     if name == "wrong seed":
         return replace(transcript, sampling=replace(transcript.sampling, seed=10**6))

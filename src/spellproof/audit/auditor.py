@@ -10,7 +10,7 @@ from typing import Protocol, Self
 import numpy as np
 from msgspec.structs import replace
 
-from spellproof.audit.calibration import Calibration, KnownGood
+from spellproof.audit.calibration import Calibration, KnownGood, Screen
 from spellproof.audit.checks import Assessment
 from spellproof.audit.examination import Examination
 from spellproof.audit.form import contradictions, job_of, malformation, prompt_key
@@ -97,9 +97,8 @@ class Auditor:
         """For callers' jobs of miners that nothing speaks against: a pass for each transcript that
         one pass clears, and none for each that needs `audit`."""
         verdicts: list[Verdict | None] = [None] * len(transcripts)
-        if self.calibration.screen is None:
-            return verdicts
-        found = ((at, self._masks_if_sound(each)) for at, each in enumerate(transcripts))
+        covered = (at for at, each in enumerate(transcripts) if _screen_for(each, self.calibration))
+        found = ((at, self._masks_if_sound(transcripts[at])) for at in covered)
         masks = {at: masks for at, masks in found if masks is not None}
         places, sound = [*masks], [transcripts[at] for at in masks]
         with self._lock:
@@ -156,9 +155,10 @@ def clear(
     transcript: Transcript, glance: Glance, release: Release, calibration: Calibration
 ) -> Verdict | None:
     """A pass, if the screen finds nothing at all."""
-    if calibration.screen is None or not np.isfinite(glance.traits).all():
+    screen = _screen_for(transcript, calibration)
+    if screen is None or not np.isfinite(glance.traits).all():
         return None
-    readings, stops = glance.with_forecast(calibration.screen), job_of(transcript).stop_ids(release)
+    readings, stops = glance.with_forecast(screen), job_of(transcript).stop_ids(release)
     found = Assessment(readings, calibration, SCREEN, stops)
     if found.findings or not found.steady or any(contradictions(transcript, release)):
         return None
@@ -206,6 +206,11 @@ def judge(
             return replace(strict, flagrant=True)
     note = f"set aside, as a caller chose the prompt: {verdict.findings[0].message}"
     return replace(verdict, outcome=Outcome.PASS, findings=(), doubtful=True, note=note)
+
+
+def _screen_for(transcript: Transcript, calibration: Calibration) -> Screen | None:
+    screen = calibration.screen
+    return screen if screen and _length(transcript) <= screen.longest else None
 
 
 def _length(transcript: Transcript) -> int:

@@ -117,7 +117,8 @@ def calibrate(
         known_good=tuple(_known_good(reference, each) for each in _spread(transcripts)),
     )
     tried = tuple(_try_cheat(name, _readings(each), calibration) for name, each in cheats.items())
-    screen = fit_screen(calibration, own, recorded, cheats) if screening else None
+    longest = max(job.span for job in jobs)
+    screen = fit_screen(calibration, own, recorded, cheats, longest) if screening else None
     return msgspec.structs.replace(calibration, cheats=tried, screen=screen)
 
 

@@ -54,6 +54,7 @@ class Source(Struct, frozen=True, kw_only=True):
 class Screen(Struct, frozen=True, kw_only=True):
     shape: Forecast
     level: Forecast
+    longest: int = 0  # of the calibration's jobs. Beyond that a forecast would be a guess.
     bands: tuple[Bands, ...] = ()  # of honest engines, against the fine pass and these forecasts
     cleared: float = 0.0  # the share of the calibration's honest responses
 

@@ -37,6 +37,7 @@ def fit_screen(
     own: Sequence[Sample],
     recorded: Sequence[Sequence[Sample]],
     cheats: Mapping[str, Sequence[Sample]],
+    longest: int,
 ) -> Screen | None:
     if not all(np.isfinite(each.glance.traits).all() for each in own):
         return None
@@ -63,7 +64,7 @@ def fit_screen(
     missed = max((sum(map(misses, each)) / len(each) for each in cheats.values()), default=0)
     if cleared < _LEAST_CLEARED or missed > _MOST_MISSED:
         return None
-    return msgspec.structs.replace(screen, cleared=cleared)
+    return msgspec.structs.replace(screen, longest=longest, cleared=cleared)
 
 
 def _forecasting(samples: Sequence[Sample], typical_sway: float) -> Screen:

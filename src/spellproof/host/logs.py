@@ -13,6 +13,8 @@ _STANDARD_FIELDS = {*vars(logging.makeLogRecord({})), "message", "asctime"}
 
 def printable(text: str) -> str:
     """`text` with line breaks, terminal escapes and direction overrides spelled out."""
+    if text.isprintable():
+        return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

@@ -1,6 +1,6 @@
 """Standings and events in words."""
 
-from datetime import UTC, datetime
+import time
 
 from spellproof.audit.verdict import Verdict
 from spellproof.validator.policy.standing import (
@@ -15,7 +15,7 @@ from spellproof.validator.policy.standing import (
 
 
 def timestamp(at: float) -> str:
-    return datetime.fromtimestamp(at, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
 
 
 def explain(standing: Standing, now: float) -> str:

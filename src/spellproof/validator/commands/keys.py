@@ -17,6 +17,8 @@ from spellproof.validator.policy.pay import MILLIONTHS, as_credits
 from spellproof.validator.settings import ValidatorSettings
 
 if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
     from spellproof.validator.store.database import Database
     from spellproof.validator.store.keys import Key
 
@@ -91,34 +93,17 @@ def usage(
 
     database = open_store(settings)
     only, start = _find(database, key).id if key else None, _moment(since) if since else 0.0
-    header = [
-        "time",
-        "reply",
-        "key",
-        "name",
-        "prompt_tokens",
-        "completion_tokens",
-        "cost",
-        "ending",
-    ]
-    database.read(
-        lambda db: print_csv(
+    counts = ["prompt_tokens", "completion_tokens", "cost"]
+    header = ["time", "reply", "key", "name", *counts, "ending"]
+
+    def export(db: "Connection") -> None:
+        found = read_usage(db, start, only)
+        print_csv(
             header,
-            (
-                (
-                    timestamp(u.at),
-                    u.reply,
-                    u.key,
-                    name,
-                    u.prompt_tokens,
-                    u.completion_tokens,
-                    as_credits(u.cost),
-                    u.ending,
-                )
-                for u, name in read_usage(db, start, only)
-            ),
+            ((timestamp(at), *rest, as_credits(cost), end) for at, *rest, cost, end in found),
         )
-    )
+
+    database.read(export)
 
 
 def _row(key: "Key") -> list[object]:

@@ -36,9 +36,12 @@ def print_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(header)
-    for row in rows:
-        cells = map(_cell, row)
-        writer.writerow(f"'{c}" if c.lstrip().startswith(_FORMULA_STARTS) else c for c in cells)
+    writer.writerows([each if type(each) is int else _inert(each) for each in row] for row in rows)
+
+
+def _inert(value: object) -> str:
+    cell = _cell(value)
+    return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
 
 
 def _cell(value: object) -> str:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, insert, select, update
@@ -165,10 +165,12 @@ def purge(db: Connection, now: float) -> bool:
     return len(numbers) == _PURGE_BATCH
 
 
-def read_usage(db: Connection, since: float, key: int | None) -> Iterator[tuple[Usage, str]]:
-    """Each reply with its key's name, oldest first, without holding them all."""
-    query = select(usage, keys.c.name).join(keys).where(usage.c.at >= since).order_by(usage.c.at)
+def read_usage(db: Connection, since: float, key: int | None) -> Iterator[Sequence[Any]]:
+    """Each reply's time, id, key, key's name, prompt and completion tokens, cost and ending. They
+    come oldest first, and are not all held at once."""
+    counts = usage.c.prompt_tokens, usage.c.completion_tokens, usage.c.cost, usage.c.ending
+    query = select(usage.c.at, usage.c.reply, usage.c.key, keys.c.name, *counts).select_from(usage)
+    query = query.join(keys).where(usage.c.at >= since).order_by(usage.c.at)
     if key is not None:
         query = query.where(usage.c.key == key)
-    for row in db.execute(query.execution_options(yield_per=1000)):
-        yield msgspec.convert(row, Usage, from_attributes=True), row.name
+    return iter(db.execute(query.execution_options(yield_per=1000)))
