@@ -1,6 +1,7 @@
 """The raw logprobs that a miner reports with each token, packed so a gateway need not read them."""
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,9 +42,13 @@ def is_well_formed(evidence: bytes, vocab_size: int) -> bool:
     question."""
     if len(evidence) % ROW_BYTES:
         return False
-    rows = unpack(evidence)
-    return bool(
-        np.isfinite(rows["logprob"]).all()
-        and np.isfinite(rows["top_logprobs"]).all()
-        and (rows["top_ids"] < vocab_size).all()
-    )
+    masks, limits = _bounds(vocab_size)
+    return not (np.frombuffer(evidence, "<u4").reshape(-1, len(masks)) & masks > limits).any()
+
+
+@cache
+def _bounds(vocab_size: int) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    """For each word of a row: the bits that count, which are all but a sign, and their most."""
+    largest = np.finfo(np.float32).max
+    limits = np.frombuffer(pack([largest], [[vocab_size - 1] * TOP], [[largest] * TOP]), "<u4")
+    return np.where(limits < vocab_size, 2**32 - 1, 2**31 - 1).astype(np.uint32), limits

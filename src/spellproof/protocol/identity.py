@@ -65,7 +65,7 @@ def can_verify(signature: str) -> bool:
         return True
 
 
-def statement(purpose: str, *parts: str | bytes | bytearray) -> bytes:
+def statement(purpose: str, *parts: str | bytes) -> bytes:
     """Bytes to sign. Each part carries its length, so no two statements share an encoding."""
     fields = [part.encode() if isinstance(part, str) else part for part in (purpose, *parts)]
     return b"".join(part for field in fields for part in (len(field).to_bytes(8, "little"), field))

@@ -19,7 +19,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
     release: str
     signature: str  # hex
 
-    def covers(self, job: Job, token_ids: list[int], evidence: bytes | bytearray) -> bool:
+    def covers(self, job: Job, token_ids: list[int], evidence: bytes) -> bool:
         """Whether the miner signed exactly this work."""
         try:
             signature = bytes.fromhex(self.signature)
@@ -30,7 +30,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
 
 
 def work_statement(
-    validator: str, release: str, job: Job, token_ids: list[int], evidence: bytes | bytearray
+    validator: str, release: str, job: Job, token_ids: list[int], evidence: bytes
 ) -> bytes:
     """What a miner signs. It holds the prompt and the settings, so that a validator cannot present
     honest tokens as the answer to another question."""

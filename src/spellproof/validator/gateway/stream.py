@@ -61,7 +61,7 @@ class Stream:
         self._spellings = terms.spellings
         self._stop_ids = job.stop_ids(terms.release)
         self._room = job.room
-        self._evidence = bytearray()
+        self._evidence: list[bytes] = []
         self._misspelled: tuple[int, bytes] | None = None
         self._surplus = 0
         self._patience = terms.stall_seconds
@@ -76,7 +76,7 @@ class Stream:
         if token_id >= len(spellings) or spellings[token_id] != spelling:
             return self._misspell(token_id, spelling)
         self.token_ids.append(token_id)
-        self._evidence += evidence
+        self._evidence.append(evidence)
         if token_id in self._stop_ids or len(self.token_ids) == self._room:
             self.finish = finish_of(self.job, self.token_ids, self._terms.release)
         if not self.cancelled:
@@ -94,7 +94,7 @@ class Stream:
             release=self.release,
             signature=end.signature.hex(),
         )
-        if not receipt.covers(self.job, self.token_ids, self._evidence):
+        if not receipt.covers(self.job, self.token_ids, self._joined_evidence()):
             self.fail(MissReason.UNSIGNED, "the receipt does not cover the tokens that were sent")
             return
         self.receipt = receipt
@@ -157,12 +157,16 @@ class Stream:
             content=Content(
                 job=self.job,
                 token_ids=self.token_ids,
-                evidence=bytes(self._evidence),
+                evidence=self._joined_evidence(),
                 misspelled=self._misspelled,
             ),
             receipt=self.receipt,
             miss=Missed(at=now, reason=fault.reason, detail=str(fault)) if fault else None,
         )
+
+    def _joined_evidence(self) -> bytes:
+        self._evidence = [b"".join(self._evidence)]
+        return self._evidence[0]
 
     def _misspell(self, token_id: int, spelling: bytes) -> None:
         # The id and its bytes are a caller's text, so they go with the content and not in the log.
