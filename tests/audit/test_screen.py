@@ -89,6 +89,13 @@ def test_false_work_is_left_to_the_audit(tiny, honest, name):
     assert tiny.screen(false) == [None] * 8
 
 
+def test_a_forecast_that_is_far_too_high_excuses_no_false_logprob(tiny, honest):
+    fitted = tiny.calibration.screen
+    wild = replace(fitted, shape=replace(fitted.shape, least=0.0, most=0.0))
+    auditor = Auditor(tiny.reference, replace(tiny.calibration, screen=wild))
+    assert auditor.screen([forged("one logprob", honest[0], tiny.reference)]) == [None]
+
+
 def test_a_reference_that_overflows_or_fails_clears_nothing(tiny, honest):
     def fail(*_):
         raise RuntimeError("out of memory")

@@ -11,6 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 from spellproof.miner.runtime import compiled
 from spellproof.miner.runtime.compiled import array
+from spellproof.protocol.faults import SetupError
+from tests.miner.tiny import engine_for, tiny_model
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float32])
@@ -68,3 +70,9 @@ def test_the_kernels_keep_to_the_threads_that_torch_was_given():
         "print(torch.get_num_threads(), numba.get_num_threads())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 1\n"
+
+
+def test_a_model_whose_angles_would_not_cover_a_head_is_refused():
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+    with pytest.raises(SetupError, match="must rotate whole heads"):
+        engine_for(tiny_model(rope_parameters=rope))

@@ -86,6 +86,19 @@ async def test_a_graph_that_is_wrong_or_cannot_be_recorded_is_not_used(
     ]
 
 
+async def test_a_step_that_runs_out_of_memory_beside_graphs_is_taken_again_without_them(
+    recording_with, monkeypatch
+):
+    def run_out(*_):
+        raise torch.OutOfMemoryError
+
+    recording_with(lambda step: step)
+    monkeypatch.setattr(graphs.Graphs, "_add", run_out)
+    model = tiny_model()
+    for asked, tokens in zip(JOBS, await collect_all(engine_for(model), JOBS), strict=True):
+        assert_honest(model, asked, tokens)
+
+
 @needs_gpu
 async def test_a_gpu_decodes_from_graphs(monkeypatch, caplog):
     replays, replay = [], torch.cuda.CUDAGraph.replay

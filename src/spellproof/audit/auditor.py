@@ -158,7 +158,10 @@ def clear(
     screen = _screen_for(transcript, calibration)
     if screen is None or not np.isfinite(glance.traits).all():
         return None
-    readings, stops = glance.with_forecast(screen), job_of(transcript).stop_ids(release)
+    readings, stops = (
+        glance.with_forecast(screen, calibration.typical_sway),
+        job_of(transcript).stop_ids(release),
+    )
     found = Assessment(readings, calibration, SCREEN, stops)
     if found.findings or not found.steady or any(contradictions(transcript, release)):
         return None

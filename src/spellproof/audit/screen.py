@@ -18,6 +18,9 @@ from spellproof.protocol.transcript import Transcript
 _BATCH_IDS = {"cpu": 1200, "cuda": 8192}
 # A passage joins a batch if it has this share of the longest one's ids.
 _LEAST_FILL = 0.85
+# A caller's job is flagged at twice as many units as the screen allows, and a measured unit is at
+# least the typical sway. With this cap, no forecast can excuse a token that would be flagged.
+_MOST_SWAY = 1.8
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,11 @@ class Glance:
         top_logits = comparison.top_logits.cpu().double().numpy()
         return cls(comparison.readings, traits(norms, top_logits, len(comparison.ids)))
 
-    def with_forecast(self, screen: Screen) -> Readings:
+    def with_forecast(self, screen: Screen, typical_sway: float) -> Readings:
         tokens = len(self.readings.claims.chosen)
         sway, level = screen.shape.floor(self.traits), screen.level.floor(self.traits)
         distance, none = Distance(sway[-tokens:], level[-tokens:]), np.zeros(tokens)
+        sway = sway.clip(max=_MOST_SWAY * typical_sway)
         return replace(self.readings, floors=[Floor(distance, sway, stray=none, offset=none)])
 
 

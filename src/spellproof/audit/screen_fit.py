@@ -46,8 +46,11 @@ def fit_screen(
         [each for at, each in enumerate(own) if at % _FOLDS != fold] for fold in range(_FOLDS)
     ]
     folds, screen = [_forecasting(part, sway) for part in others], _forecasting(own, sway)
-    held_out = [each.glance.with_forecast(folds[at % _FOLDS]) for at, each in enumerate(own)]
-    sources = [held_out, *([each.glance.with_forecast(screen) for each in r] for r in recorded)]
+    held_out = [each.glance.with_forecast(folds[at % _FOLDS], sway) for at, each in enumerate(own)]
+    sources = [
+        held_out,
+        *([each.glance.with_forecast(screen, sway) for each in r] for r in recorded),
+    ]
     screen = msgspec.structs.replace(
         screen, bands=tuple(Bands.fit(each, sway, pooled=False) for each in sources)
     )
@@ -58,7 +61,7 @@ def fit_screen(
 
     def misses(sample: Sample) -> bool:
         flagged = Assessment(sample.readings, calibration, TRUSTED, ()).findings
-        return bool(flagged) and clears(sample.glance.with_forecast(screen))
+        return bool(flagged) and clears(sample.glance.with_forecast(screen, sway))
 
     cleared = sum(map(clears, held_out)) / len(held_out)
     missed = max((sum(map(misses, each)) / len(each) for each in cheats.values()), default=0)

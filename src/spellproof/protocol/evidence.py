@@ -49,6 +49,6 @@ def is_well_formed(evidence: bytes, vocab_size: int) -> bool:
 @cache
 def _bounds(vocab_size: int) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
     """For each word of a row: the bits that count, which are all but a sign, and their most."""
-    largest = np.finfo(np.float32).max
+    largest = float(np.finfo(np.float32).max)
     limits = np.frombuffer(pack([largest], [[vocab_size - 1] * TOP], [[largest] * TOP]), "<u4")
     return np.where(limits < vocab_size, 2**32 - 1, 2**31 - 1).astype(np.uint32), limits

@@ -48,7 +48,7 @@ class Worker:
                 time.sleep(RETRY_SECONDS)
 
     def audit_next(self) -> int:
-        """Returns how many jobs it took."""
+        """Returns how many jobs it audited."""
         database, release = self._database, self._release.id
         if database.read(queue.next_due, release, time.time()) is None:
             return 0
@@ -57,12 +57,21 @@ class Worker:
             return 0
         jobs = [database.read(work_numbered, number) for number in lease.numbers]
         with self._holding(lease.numbers):
-            cleared = self._screen(jobs) if lease.routine else {}
-            # Flags first: one ends its miner's claim to the screen, also for this lease.
-            for work in sorted(jobs, key=lambda work: work.number in cleared):
-                stands = work.number in cleared and self._is_screened(work)
-                self._conclude(work, cleared[work.number] if stands else self._verdict(work))
-        return len(jobs)
+            verdicts = self._screen(jobs) if lease.routine else {}
+        uncleared = [work for work in jobs if work.number not in verdicts]
+        for work in jobs:
+            if work.number in verdicts:
+                self._conclude(work, verdicts[work.number])
+        if not uncleared:
+            return len(verdicts)
+        # Full audits are taken one at a time, so that none keeps an urgent job waiting.
+        first, *others = uncleared
+        if others:
+            database.write(queue.hand_back, [work.number for work in others])
+        with self._holding([first.number]):
+            verdict = self._verdict(first)
+        self._conclude(first, verdict)
+        return len(verdicts) + 1
 
     def _is_screened(self, work: StoredWork) -> bool:
         return is_screened(self._database.read(read_standing, work.miner, work.release))

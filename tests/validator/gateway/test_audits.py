@@ -191,14 +191,19 @@ async def test_only_routine_jobs_are_screened(tmp_path):
         assert screened(net) == [True, False]
 
 
-async def test_a_doubt_ends_the_screen_also_for_the_jobs_that_shared_its_pass(tmp_path):
+async def test_jobs_that_the_screen_leaves_go_back_to_the_queue_and_a_doubt_ends_it(tmp_path):
     async with rig(tmp_path, scripted(), audit_rate=1) as net:
-        for _ in range(3):
+        for _ in range(4):
             await net.text()
-        net.auditor.screen = lambda each: [replace(PASS, screened=True)] * (len(each) - 1) + [None]
+        cleared = replace(PASS, screened=True)
+        net.auditor.screen = lambda each: [None, cleared, None, None][: len(each)]
         net.auditor.audit = lambda _, probe: replace(PASS, doubtful=not probe)
+        assert net.worker.audit_next() == 2
+        assert [row.due_at for row in net.rows("audits")] == [0, 0]
+        net.auditor.screen = lambda each: [cleared] * len(each)
+        await net.text()
         net.audit_all()
-        assert screened(net) == [False] * 3
+        assert screened(net) == [False, True, False, False, False]
 
 
 async def test_jobs_are_audited_in_full_if_the_screen_breaks(tmp_path):

@@ -9,6 +9,7 @@ from torch.nn.functional import linear
 from spellproof.miner.runtime import compiled
 from spellproof.miner.runtime.attention import Batch
 from spellproof.miner.runtime.compiled import array
+from spellproof.protocol.faults import SetupError
 
 # Each of these is compared with its stock forward pass in the tests.
 MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
@@ -127,6 +128,8 @@ class Layer:
 class FusedDecoder:
     def __init__(self, model: Any) -> None:
         self._embed, self._rotary = model.model.embed_tokens, model.model.rotary_emb
+        if 2 * len(self._rotary.inv_freq) != model.model.layers[0].self_attn.head_dim:
+            raise SetupError(f"a {model.config.model_type} model must rotate whole heads")
         self._layers = [Layer(layer, model.config) for layer in model.model.layers]
         self._norm, self._head = Norm(model.model.norm), Projection(model.lm_head)
 

@@ -19,11 +19,10 @@ log = logging.getLogger(__name__)
 Record = Callable[[Callable[[], Tensor]], Callable[[], Tensor]]
 
 _SHORTEST = 256
-# Attention copies out each cell of a step. So many cost less than launching a pass does, and so may
-# all be padding. Beyond the second, launching is no longer what a step waits for.
-_FREE_CELLS = 2**15
-_MOST_CELLS = 2**18
-_MOST_ROWS = 256
+# Attention copies out each cell of a step, a layer at a time. So many bytes cost less than
+# launching that layer does. They also bound the memory that graphs keep for themselves.
+_MOST_BYTES = 128 * 2**20
+_MOST_ROWS = 128
 
 
 class _Graph(NamedTuple):
@@ -39,10 +38,13 @@ class Graphs:
 
     def run(self, spans: list[Span], cache: KVCache) -> Tensor | None:
         """The logits, which the next step overwrites, or none if no graph serves this step."""
-        shape = _shape(spans)
-        if shape is None or self._broken:
+        if self._broken or not cache.layers or any(span.chunk.size > 1 for span in spans):
             return None
-        rows, length = shape
+        longest = max(_SHORTEST, *(span.chunk.end for span in spans))
+        shape = rows, length = _rounded_up(len(spans)), _rounded_up(longest)
+        cell_bytes = next(iter(cache.layers.values()))[0].nbytes
+        if rows > _MOST_ROWS or rows * length * cell_bytes > _MOST_BYTES:
+            return None
         # Spare rows repeat the last one, and so write to its cell what it writes.
         full = spans + spans[-1:] * (rows - len(spans))
         firsts = [(chunk.ids[0], chunk.start, cells[-1]) for chunk, cells in full]
@@ -68,6 +70,7 @@ class Graphs:
         except (RuntimeError, AssertionError):
             log.exception("a CUDA graph failed, so decoding goes on without them")
             self._broken = True
+            self._graphs.clear()
             return step()  # a false replay may have spoilt these cells
         self._graphs[shape] = _Graph(table, replay)
         return logits
@@ -90,15 +93,6 @@ def recorder(device: torch.device) -> Record | None:
         return replay
 
     return record
-
-
-def _shape(spans: list[Span]) -> tuple[int, int] | None:
-    if any(span.chunk.size > 1 for span in spans):
-        return None
-    ends = [span.chunk.end for span in spans]
-    rows, length = _rounded_up(len(spans)), _rounded_up(max(_SHORTEST, *ends))
-    is_worth_it = rows * length <= min(max(_FREE_CELLS, 2 * sum(ends)), _MOST_CELLS)
-    return (rows, length) if is_worth_it and rows <= _MOST_ROWS else None
 
 
 def _rounded_up(count: int) -> int:

@@ -1,5 +1,6 @@
 """The runner for models whose only memory is attention: one pass a step, over a shared cache."""
 
+import logging
 from array import array
 from collections import defaultdict
 from functools import partial
@@ -17,6 +18,8 @@ from spellproof.miner.runtime.runner import Chunk, Sequence
 from spellproof.protocol.faults import SetupError
 from spellproof.protocol.job import Job
 from spellproof.protocol.sampling import Sampling
+
+log = logging.getLogger(__name__)
 
 # Of the memory that is free once the model has loaded. A GPU's remainder is for activations; a
 # host's is also for other programs.
@@ -73,9 +76,7 @@ class PagedRunner:
             held = self._held[chunk.sequence]
             held.extend(self._cells.take() for _ in range(chunk.size))
             spans.append(Span(chunk, np.array(held)))
-        logits = self._graphs.run(spans, self.cache) if self._graphs else None
-        if logits is None:
-            logits = self._run(spans, self.cache)
+        logits = self._step(spans)
         for sequence, start, end in chunks:
             held = self._held[sequence]
             for at in range(start, end):
@@ -87,6 +88,16 @@ class PagedRunner:
     def release(self, sequence: Sequence) -> None:
         for cell in reversed(self._held.pop(sequence, ())):
             self._cells.let_go(cell)
+
+    def _step(self, spans: list[Span]) -> Tensor:
+        if self._graphs:
+            try:
+                logits = self._graphs.run(spans, self.cache)
+                return self._run(spans, self.cache) if logits is None else logits
+            except torch.OutOfMemoryError:
+                log.warning("out of memory, so decoding goes on without CUDA graphs")
+                self._graphs = None
+        return self._run(spans, self.cache)
 
     def _run(self, spans: list[Span], cache: KVCache) -> Tensor:
         if self._in_place:

@@ -51,7 +51,7 @@ def next_due(db: Connection, release: str, now: float) -> Lease | None:
     rows = db.execute(due.order_by(audits.c.urgency, audits.c.work).limit(_MOST_JOBS)).all()
     if not rows:
         return None
-    # A job that has been tried before may be what killed its worker, and so goes alone.
+    # A job that has been tried before was not cleared, or killed its worker, and so goes alone.
     batch = [*takewhile(lambda row: row.urgency == Urgency.ROUTINE and not row.attempts, rows)]
     fitting = bisect_right([*accumulate(row.tokens for row in batch)], _MOST_TOKENS)
     return Lease([row.work for row in rows[: max(1, fitting)]], routine=bool(batch))
@@ -67,6 +67,10 @@ def lease(db: Connection, release: str, now: float) -> Lease | None:
 def renew(db: Connection, numbers: Sequence[int], now: float) -> None:
     held = audits.c.work.in_(numbers)
     db.execute(update(audits).where(held).values(due_at=now + LEASE_SECONDS))
+
+
+def hand_back(db: Connection, numbers: Sequence[int]) -> None:
+    db.execute(update(audits).where(audits.c.work.in_(numbers)).values(due_at=0))
 
 
 def retry_later(db: Connection, number: int, note: str, now: float) -> None:
