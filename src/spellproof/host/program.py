@@ -102,6 +102,11 @@ def _settle_memory() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    return_free_memory()
+
+
+def return_free_memory() -> None:
+    """malloc keeps what each thread once needed, so a daemon would creep up to the sum of peaks."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc has it
         trim(0)
 

@@ -10,6 +10,7 @@ from sqlalchemy import Connection
 
 from spellproof.audit.verdict import Outcome
 from spellproof.host.complaint import Complaint
+from spellproof.host.program import return_free_memory
 from spellproof.protocol.messages import Miss, Report
 from spellproof.validator.explain import explain
 from spellproof.validator.gateway.network import Network
@@ -67,6 +68,7 @@ class Chores:
         if time.monotonic() >= self._pay_due:
             self._pay = await asyncio.to_thread(self._database.read, self._read_pay)
             self._pay_due = time.monotonic() + PAY_SECONDS
+            await asyncio.to_thread(return_free_memory)
         await self._tell_miners(now)
 
     def _read_pay(self, db: Connection) -> tuple[Counter[Seat], Counter[Seat]]:
