@@ -63,7 +63,7 @@ class Wire:
         patience: Patience,
         burst: Burst,
     ) -> None:
-        # Whether `queue` may be used: nothing leaves yet, or the socket has taken all so far.
+        # Whether `queue` may be used: nothing leaves yet, or the socket keeps up.
         self.is_clear = options.audit_first or not options.stream
         self._burst = burst
         self._queued = b""
@@ -108,13 +108,12 @@ class Wire:
         for wire in wires:
             data, wire._queued = wire._queued, b""
             if data and (socket := wire._socket):
-                wire._sent_at, wire.is_clear = now, False
-                if not socket.is_closing():
-                    writes.append((wire, socket, b"%x\r\n%b\r\n" % (len(data), data)))
-        for _, socket, chunk in writes:
+                is_open = not socket.is_closing()
+                wire._sent_at, wire.is_clear = now, is_open and not socket.get_write_buffer_size()
+                if is_open:
+                    writes.append((socket, b"%x\r\n%b\r\n" % (len(data), data)))
+        for socket, chunk in writes:
             socket.write(chunk)
-        for wire, socket, _ in writes:
-            wire.is_clear = not socket.get_write_buffer_size()
 
     async def end(self, data: bytes) -> web.StreamResponse:
         self.stop_keep_alive()

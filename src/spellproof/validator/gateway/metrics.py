@@ -1,5 +1,6 @@
 """A gateway's Prometheus metrics. They are counted from records, so tokens pay nothing for them."""
 
+import collections
 import time
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -31,13 +32,16 @@ class Metrics(Collector):
         self.registry.register(self)
 
     def count(self, records: Sequence[Record]) -> None:
+        totals: collections.Counter[tuple[Counter, str, str]] = collections.Counter()
         for each in records:
             if isinstance(each, Usage):
-                self._replies.labels(each.release, each.ending).inc()
-                self._tokens.labels(each.release, "prompt").inc(each.prompt_tokens)
-                self._tokens.labels(each.release, "completion").inc(each.completion_tokens)
+                totals[self._replies, each.release, each.ending] += 1
+                totals[self._tokens, each.release, "prompt"] += each.prompt_tokens
+                totals[self._tokens, each.release, "completion"] += each.completion_tokens
             elif isinstance(each, Work) and each.miss:
-                self._misses.labels(each.release, each.miss.reason).inc()
+                totals[self._misses, each.release, each.miss.reason] += 1
+        for (counter, *labels), total in totals.items():
+            counter.labels(*labels).inc(total)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         backlog = _family("audit_backlog", "Transcripts waiting for audit")

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
 # How soon a verdict, or an operator's command, takes effect.
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.25
 
 
 class Network:

@@ -45,6 +45,8 @@ def can_serve(grant: Grant, job: Job) -> bool:
 def choose(candidates: Sequence[Candidate], has_prefix: str | None, rng: random.Random) -> int:
     """The index of a candidate. It is drawn by weight, so equal miners get equal shares, a slow
     one is still measured now and then, and nobody can tell who will get a job."""
+    if len(candidates) == 1:
+        return 0
     typical = statistics.median([each.speed for each in candidates if each.speed] or [1.0])
     weights = [
         min(each.free_slots, FREE_SLOTS_COUNTED) * (each.speed or typical) * each.reliability

@@ -112,6 +112,7 @@ class Database:
         @event.listens_for(engine, "connect")
         def configure(connection: sqlite3.Connection, _: object) -> None:
             connection.isolation_level = None  # transactions are begun above
+            connection.execute("PRAGMA page_size=8192")  # of a new file: evidence is large
             for pragma in ("journal_mode=WAL", "synchronous=FULL", "foreign_keys=ON"):
                 connection.execute(f"PRAGMA {pragma}")
             connection.execute("PRAGMA secure_delete=ON")  # a deleted prompt is overwritten
