@@ -67,6 +67,6 @@ class Workload:
         rate = sum(map(len, replies)) / (time.perf_counter() - began)
         transcripts = []
         for job, tokens in zip(jobs, replies, strict=True):
-            ids, _, rows = zip(*tokens, strict=True)
-            transcripts.append(Transcript.of(job, [*ids], b"".join(rows), self.release))
+            ids, rows = [each.id for each in tokens], b"".join(each.evidence for each in tokens)
+            transcripts.append(Transcript.of(job, ids, rows, self.release))
         return transcripts, rate

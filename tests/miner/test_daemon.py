@@ -5,6 +5,7 @@ import ssl
 
 import aiohttp
 import pytest
+from msgspec.structs import replace
 
 from spellproof.host import registry as registries
 from spellproof.host.registry import FileRegistry, Member, Members
@@ -184,9 +185,9 @@ class Faulty(ScriptedEngine):
                     raise KeyError("a secret")
                 case 3:
                     row = evidence.pack([math.nan], [range(20)], [[0.0] * 20])
-                    yield token._replace(evidence=row)
+                    yield replace(token, evidence=row)
                 case 4:
-                    yield token._replace(evidence=b"")
+                    yield replace(token, evidence=b"")
             async for token in tokens:
                 yield token
 

@@ -1,7 +1,7 @@
 """What a miner is asked to do, and what it makes."""
 
 from functools import lru_cache
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -39,7 +39,7 @@ def _shared_set(ids: tuple[int, ...]) -> frozenset[int]:
     return frozenset(ids)
 
 
-class Token(NamedTuple):
+class Token(Struct, frozen=True, gc=False):
     id: int
     spelling: bytes
     evidence: bytes  # one `evidence.ROW`

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import msgspec
 import pytest
 
 from spellproof.protocol import evidence
@@ -134,7 +135,7 @@ async def test_logprobs_of_held_text_are_neither_lost_nor_repeated(api):
 
 async def test_alternatives_come_best_first_whatever_the_miners_order(api, vocabulary):
     row = evidence.pack([-1.0], [range(100, 120)], [[rank - 20.0 for rank in range(20)]])
-    api.service.script = say(token("a")._replace(evidence=row))
+    api.service.script = say(msgspec.structs.replace(token("a"), evidence=row))
     [heard] = await api.hear(logprobs=True, top_logprobs=2)
     top = heard.logprobs["content"][0]["top_logprobs"]
     assert [(bytes(each["bytes"]), each["logprob"]) for each in top] == [

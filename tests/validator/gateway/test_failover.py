@@ -35,11 +35,11 @@ class Failing(ScriptedEngine):
                         case "drip":
                             await asyncio.sleep(0.1)
                         case "misspell":
-                            token = token._replace(spelling=b"FORGED")
+                            token = replace(token, spelling=b"FORGED")
                         case "no bytes":
-                            token = token._replace(spelling=b"")
+                            token = replace(token, spelling=b"")
                         case "no such id":
-                            token = token._replace(id=2**31)
+                            token = replace(token, id=2**31)
                 sent += 1
                 yield token
 

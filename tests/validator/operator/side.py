@@ -3,6 +3,7 @@
 from contextlib import aclosing
 
 import aiohttp
+from msgspec.structs import replace
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from spellproof.host.listener import LOOPBACK, bind, serve
@@ -24,7 +25,7 @@ class Misspeller(ScriptedEngine):
             count = 0
             async for token in tokens:
                 count += 1
-                yield token._replace(spelling=self.forgery) if count == 4 else token
+                yield replace(token, spelling=self.forgery) if count == 4 else token
 
 
 async def operator_side(rig: Rig) -> tuple[str, aiohttp.ClientSession]:

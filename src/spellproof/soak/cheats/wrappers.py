@@ -50,7 +50,7 @@ def with_false_bytes(engine: Engine) -> Engine:
         forgery, first = next(forgeries), True
         async with aclosing(engine.generate(job)) as tokens:
             async for token in tokens:
-                yield token if first else token._replace(spelling=forgery)
+                yield token if first else replace(token, spelling=forgery)
                 first = False
 
     return Wrapped(generate, engine)

@@ -14,7 +14,7 @@ from spellproof.validator.store.records import Freed
 # A key that has not been used for this long is read from the store again when it is.
 IDLE_SECONDS = 60.0
 # How soon a key that is in use stops working once it is revoked.
-REFRESH_SECONDS = 0.5
+REFRESH_SECONDS = 0.8
 
 
 class Accounts:

@@ -5,7 +5,6 @@ import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 from aiohttp import ClientWebSocketResponse, WSMsgType
 
@@ -41,9 +40,6 @@ PINGS_PER_STALL = 3
 REST_SECONDS = 10.0
 # Streams are checked for time-outs no more often than this, in a stall.
 CHECKS_PER_STALL = 30
-
-# `Token(*fields)`, without a call into Python.
-_as_token: Callable[[tuple[int, bytes, bytes]], Token] = partial(tuple.__new__, Token)
 
 
 @dataclass
@@ -217,9 +213,8 @@ class Link:
             raise ProtocolError(
                 "a step holds logprobs that are not finite, or ids that do not exist"
             )
-        columns = zip(step.ids, step.spellings, rows_of(evidence), strict=True)
-        slots = self._slots
-        for number, token in zip(step.streams, map(_as_token, columns), strict=True):
+        slots, tokens = self._slots, map(Token, step.ids, step.spellings, rows_of(evidence))
+        for number, token in zip(step.streams, tokens, strict=True):
             slot = slots.get(number)
             if slot is None:
                 raise ProtocolError(f"a token came for stream {number}, which is not open")

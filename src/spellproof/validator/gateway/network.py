@@ -19,6 +19,7 @@ from spellproof.validator.gateway.offering import Offering
 from spellproof.validator.gateway.prober import Prober
 from spellproof.validator.gateway.recorder import Recorder
 from spellproof.validator.gateway.stream import Stream, Terms
+from spellproof.validator.policy.scrutiny import is_screened
 from spellproof.validator.settings import ValidatorSettings
 from spellproof.validator.store.database import Database, StoreError
 from spellproof.validator.store.log import last_number, read_standings
@@ -27,8 +28,10 @@ from spellproof.validator.store.queue import Backlog, backlog
 log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
-# How soon a verdict, or an operator's command, takes effect.
-POLL_SECONDS = 0.25
+# How soon a verdict, or an operator's command, takes effect: while some miner is on trial, and
+# while all are in good standing.
+POLL_SECONDS = 0.2
+CALM_POLL_SECONDS = 0.5
 
 
 class Network:
@@ -88,10 +91,13 @@ class Network:
             for release, offering in self.offerings.items():
                 offering.backlog = backlogs[release]
             self.fleet.update(self._standings)
+            links = self.fleet.links
+            is_calm = links and all(is_screened(link.standing) for link in links)
+            pause = CALM_POLL_SECONDS if is_calm else POLL_SECONDS
             if not (self.draining or self.recorder.failure):
-                for link in self.fleet.links:
-                    self._prober.tick(POLL_SECONDS, link, self.offerings[link.release])
-            await asyncio.sleep(POLL_SECONDS)
+                for link in links:
+                    self._prober.tick(pause, link, self.offerings[link.release])
+            await asyncio.sleep(pause)
 
     def _keep_probe(self, stream: Stream, paid: bool) -> asyncio.Future[StoreError | None]:
         return self.recorder.add([self.books.probe(stream, paid=paid)])

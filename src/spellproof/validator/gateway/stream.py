@@ -72,11 +72,11 @@ class Stream:
         """Take the miner's next token. Raises `MinerFault` only if the whole link must go."""
         if self.finish or self.settled:
             return self._turn_away()
-        (token_id, spelling, evidence), spellings = token, self._spellings
-        if token_id >= len(spellings) or spellings[token_id] != spelling:
-            return self._misspell(token_id, spelling)
+        token_id, spellings = token.id, self._spellings
+        if token_id >= len(spellings) or spellings[token_id] != token.spelling:
+            return self._misspell(token_id, token.spelling)
         self.token_ids.append(token_id)
-        self._evidence.append(evidence)
+        self._evidence.append(token.evidence)
         if token_id in self._stop_ids or len(self.token_ids) == self._room:
             self.finish = finish_of(self.job, self.token_ids, self._terms.release)
         if not self.cancelled:

@@ -13,7 +13,7 @@ from spellproof.protocol.transcript import Finish
 from spellproof.validator.text.holdback import HoldBack, Markers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TextRules:
     """What the choices of one request share."""
 
@@ -53,14 +53,15 @@ class Assembler:
             return ""
         rules = self._rules
         text = ""
-        for token_id, spelling, _ in tokens:
+        for token in tokens:
+            token_id = token.id
             self.tokens += 1
             if token_id in rules.stop_ids:
                 self.stop_reason = token_id
                 if not rules.include_stop:
                     continue
             if token_id not in rules.silent_ids:
-                text += self._read(spelling, False)
+                text += self._read(token.spelling, False)
                 if self.finish:
                     return text
         if finish:
