@@ -131,4 +131,4 @@ def test_a_doubt_brings_a_short_probe_then_a_full_one_and_suspends_the_screen():
     steps += [fold(passes(count), start=steps[-1]) for count in (1, 8)]
     assert [scrutiny.probes_wanted(each, 100.0) for each in steps] == [0, 1, 1, 0, 0]
     assert [each.suspicion.subtle for each in steps] == [False, False, True, True, False]
-    assert [scrutiny.is_screened(each) for each in steps] == [True, False, False, False, True]
+    assert [scrutiny.is_screened(each) for each in steps] == [True, False, False, True, True]

@@ -40,9 +40,9 @@ def is_watched(standing: Standing) -> bool:
 
 
 def is_screened(standing: Standing) -> bool:
-    """Whether one pass may clear its routine jobs. After a mere doubt, it may not for a while."""
-    suspicion = standing.suspicion
-    return not (is_watched(standing) or suspicion.unconfirmed or suspicion.subtle)
+    """Whether one pass may clear its routine jobs. A doubt suspends that only until its probes
+    pass, as honest miners meet one every few hundred jobs, and a caller can bring one on."""
+    return not (is_watched(standing) or standing.follow_ups)
 
 
 def looks_back(before: Standing, after: Standing) -> bool:
