@@ -99,7 +99,7 @@ def main(
     peers: Annotated[
         str, typer.Option(help=f"With commas between, from {', '.join(PEERS)}.")
     ] = "vllm-router,sglang-router",
-    rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 9,
+    rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 15,
 ) -> None:
     """Streams 256 replies of 256 tokens at 50 tokens a second through each gateway."""
     names = [name for name in peers.split(",") if name and programs_of(PEERS[name].requirement)]
