@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 from spellproof.audit.verdict import Outcome, Verdict
+from spellproof.host.program import return_free_memory
 from spellproof.protocol.release import Release
 from spellproof.protocol.transcript import Transcript
 from spellproof.validator.explain import explain
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 IDLE_SECONDS = 0.1
 RETRY_SECONDS = 2.0
+# Passes of every length leave holes in the heap. Giving them back costs about 20 ms.
+TRIM_SECONDS = 5.0
 
 
 class Auditor(Protocol):
@@ -39,10 +42,14 @@ class Worker:
     def run(self) -> None:
         """A signal may end it anywhere: a verdict is one transaction, and a lease runs out."""
         log.info("ready to audit", extra={"release": self._release.id})
+        trim_due = 0.0
         while True:
             try:
                 if not self.audit_next():
                     time.sleep(IDLE_SECONDS)
+                elif time.monotonic() >= trim_due:
+                    return_free_memory()
+                    trim_due = time.monotonic() + TRIM_SECONDS
             except StoreError as error:
                 log.error("cannot audit: %s", error.cause)
                 time.sleep(RETRY_SECONDS)
