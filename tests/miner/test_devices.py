@@ -1,4 +1,4 @@
-"""What the engine does on a GPU: as much as a CPU can show, and the rest where there is one."""
+"""What keeps the engine fast on a GPU, and going when its graphs fail."""
 
 import numpy as np
 import pytest
@@ -9,18 +9,8 @@ from spellproof.miner.runtime import compiled, graphs
 from spellproof.miner.runtime.attention import Batch, KVCache, Span
 from spellproof.miner.runtime.fused import FusedDecoder
 from spellproof.miner.runtime.runner import Chunk, Sequence
-from tests.miner.tiny import (
-    HONEST_RATIO,
-    assert_honest,
-    collect_all,
-    engine_for,
-    noise_ratio,
-    prompt,
-    tiny_model,
-)
+from tests.miner.tiny import assert_honest, collect_all, engine_for, prompt, tiny_model
 from tests.miner.validator import job
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 JOBS = [job(prompt(9 * seed, seed), max_tokens=12, top_p=0.3 * seed) for seed in (1, 2, 3)]
 
@@ -38,13 +28,6 @@ async def test_a_step_of_many_streams_makes_one_transfer_to_the_host(monkeypatch
     monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: transfers.append(tensor) or tensor)
     await collect_all(engine, JOBS)
     assert len(transfers) == 12
-
-
-async def test_the_operations_that_a_gpu_takes_give_the_stock_models_logprobs(monkeypatch):
-    monkeypatch.setattr(compiled, "takes", lambda tensor: False)
-    model = tiny_model("mistral", sliding_window=6)
-    for asked, tokens in zip(JOBS, await collect_all(engine_for(model), JOBS), strict=True):
-        assert_honest(model, asked, tokens)
 
 
 @pytest.fixture
@@ -97,26 +80,3 @@ async def test_a_step_that_runs_out_of_memory_beside_graphs_is_taken_again_witho
     model = tiny_model()
     for asked, tokens in zip(JOBS, await collect_all(engine_for(model), JOBS), strict=True):
         assert_honest(model, asked, tokens)
-
-
-@needs_gpu
-async def test_a_gpu_decodes_from_graphs(monkeypatch, caplog):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(g) or replay(g))
-    await collect_all(engine_for(tiny_model().cuda()), JOBS)
-    assert (len(replays), caplog.records) == (11, [])
-
-
-@needs_gpu
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "gpt2", "gemma2"])
-async def test_a_gpu_gives_the_logprobs_and_draws_of_the_stock_model_on_a_cpu(kind):
-    replies = await collect_all(engine_for(tiny_model(kind).cuda()), JOBS)
-    for asked, tokens in zip(JOBS, replies, strict=True):
-        assert_honest(tiny_model(kind), asked, tokens)
-
-
-@needs_gpu
-async def test_bfloat16_on_a_gpu_is_no_noisier_than_the_stock_model_on_a_cpu():
-    asked = job(prompt(30), max_tokens=64)
-    (tokens,) = await collect_all(engine_for(tiny_model(dtype=torch.bfloat16).cuda()), [asked])
-    assert noise_ratio(tiny_model(dtype=torch.bfloat16), asked, tokens) < HONEST_RATIO

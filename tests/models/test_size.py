@@ -90,6 +90,7 @@ def test_a_32000_token_transcript_is_audited_with_no_whole_mask_or_matrix():
 def test_a_model_that_overflows_to_disk_gives_the_same_passes(architecture, tmp_path, monkeypatch):
     checkpoint = save(ARCHITECTURES[architecture](), tmp_path / "model")
     release = checkpoint.release()
+    monkeypatch.setattr(weights, "best_device", lambda: torch.device("cpu"))
     whole = Reference.load(checkpoint.folder, release, "bfloat16")
     room = int(Footprint.of(whole.model).weights * 1.7)  # half of it is kept for working
     monkeypatch.setattr(weights, "usable_memory", lambda: {"cpu": room})

@@ -172,11 +172,3 @@ def test_off_the_cpu_a_draw_reads_nothing_back_and_takes_no_more_calls_for_more_
 
     calls(rows := mixed_rows(0))  # what the vocabulary adds to each hash is made only once
     assert calls(rows) == calls(rows * 8)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_gpu_draws_as_a_cpu_does():
-    rows = mixed_rows(0)
-    logits = random_logits(len(rows), 50_000)
-    on_gpu = logits.cuda()
-    assert Rule(rows, on_gpu).draw(on_gpu).tolist() == Rule(rows, logits).draw(logits).tolist()

@@ -36,6 +36,10 @@ log = logging.getLogger(__name__)
 for _cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
     os.environ.setdefault(_cache, "128")
 
+# On some GPUs torch prefers cuDNN's attention, which compiles anew for each shape too. It is also
+# reported to corrupt padded batches with few key heads, and that would convict an honest miner.
+torch.backends.cuda.enable_cudnn_sdp(False)
+
 # glibc hands large blocks back to the kernel as they are freed, so each step would fault its logits
 # in afresh, which is a fifth of its time. With these it reuses blocks of up to 32 MiB.
 if platform.libc_ver()[0] == "glibc":
