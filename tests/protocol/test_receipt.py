@@ -89,3 +89,4 @@ def test_release_id_follows_the_content_and_not_where_it_is_kept():
     assert changed(repository="/a/folder", revision=None) == RELEASE.id
     others = changed(dtype="float16"), changed(weights={}), changed(end_of_turn_ids=(2, 3))
     assert len({RELEASE.id, *others}) == 4
+    assert RELEASE.model_copy(update={"dtype": "float16"}).id == others[0]

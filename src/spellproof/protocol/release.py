@@ -3,7 +3,7 @@
 import hashlib
 import json
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -82,3 +82,9 @@ class Release(BaseModel):
         if self.quantisation == Quantisation():
             del content["quantisation"]
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+    def __copy__(self) -> Self:
+        """`model_copy` goes on to change the copy, whose id must not be this one's."""
+        copy = super().__copy__()
+        vars(copy).pop("id", None)
+        return copy
