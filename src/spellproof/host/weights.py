@@ -130,7 +130,18 @@ def _load(folder: Path, dtype: torch.dtype, **placement: Any) -> PreTrainedModel
     unread = sorted(key for key in report["unexpected_keys"] if key.endswith(_QUANTISED_PARTS))
     if quantised and unread:
         raise SetupError(f"cannot dequantise {folder}: transformers does not read {unread[0]}")
+    _make_plain(model)
     return cast(PreTrainedModel, model.eval().requires_grad_(False))
+
+
+def _make_plain(model: Any) -> None:
+    """Some versions of transformers leave a dequantised layer its scales, and a forward pass that
+    rounds its inputs. The reference must be able to run without that."""
+    if layers := [each for each in model.modules() if hasattr(each, "quantization_scheme")]:
+        from compressed_tensors.quantization import QuantizationMetadata
+
+        for layer in layers:
+            QuantizationMetadata.clear_quantization(layer)
 
 
 def _config(folder: Path) -> Any:
