@@ -174,10 +174,12 @@ def _mass_ahead(token: int, own: Tensor, others: Tensor, sampling: Sampling) -> 
     from `own`, and those ahead from `others`. It is infinite if min-p or top-k drop the token, and
     minus infinity if nothing can.
     """
+    if sampling.greedy or not (sampling.min_p or sampling.top_k > 0 or sampling.top_p < 1):
+        return -math.inf
     outranks = others > own[token]
     outranks[token] = False
     ahead = others[outranks]
-    if sampling.greedy or not len(ahead):
+    if not len(ahead):
         return -math.inf
     edge = float(ahead.max()) + math.log(sampling.min_p) if sampling.min_p else -math.inf
     if own[token] < edge or 0 < sampling.top_k <= len(ahead):
