@@ -12,7 +12,7 @@ def ids_of(transcript):
 
 def logits_of(run, transcript, **options):
     """[tokens, vocab], from a pass of the reference."""
-    return torch.cat(list(run(ids_of(transcript), len(transcript.token_ids), **options)))
+    return torch.cat(list(run(ids_of(transcript), len(transcript.token_ids), **options))).cpu()
 
 
 def reporting(transcript, logits, top_ids=None):

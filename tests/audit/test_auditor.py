@@ -109,7 +109,7 @@ def test_one_id_listed_twenty_times_is_flagged(auditor, honest, int8):
 
 
 def test_ids_with_near_identical_embeddings_are_flagged(auditor, honest, int8):
-    embeddings = auditor.reference.model.get_input_embeddings().weight.float()
+    embeddings = auditor.reference.model.get_input_embeddings().weight.float().cpu()
     twins = (embeddings - embeddings[16]).norm(dim=1).topk(19, largest=False).indices
     listed = torch.cat([torch.tensor(honest.token_ids)[:, None], twins.expand(48, -1)], dim=1)
     assert says(auditor.audit(reporting(honest, int8, listed), probe=False), "leave out")
