@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spellproof.audit.replay import GREATEST_MARGIN, Draw
+from spellproof.audit.replay import GREATEST_MARGIN, Draw, replay
 from spellproof.protocol.draw import Rule, draw, noise
+from spellproof.protocol.evidence import TOP
 from spellproof.protocol.sampling import Sampling
 
 VOCAB = 40
@@ -75,3 +76,24 @@ def test_a_token_on_the_edge_of_truncation_may_be_kept_or_dropped(edge):
     logits, sampling = torch.tensor([5.0, 4.0, 3.98]), Sampling(max_tokens=1, **edge)
     assert 0 < margin(logits, sampling, 2, torch.tensor([0.0, 0.0, 9.0])) <= 0.02
     assert 0 < margin(logits, sampling, 0, torch.tensor([0.0, 9.0, -9.0])) <= 0.02
+
+
+@pytest.mark.parametrize("temperature", [0, 0.3, 1.5])
+@pytest.mark.parametrize("penalty", [1, 0.4, 3])
+def test_passing_over_decided_draws_hides_none_that_the_miners_logprobs_contradict(
+    temperature, penalty, monkeypatch
+):
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(300, VOCAB, generator=generator)
+    ids = [*range(VOCAB), *[0] * len(logits)]
+    sampling = Sampling(max_tokens=300, temperature=temperature, seed=1, repetition_penalty=penalty)
+    false = logits + 0.1 * torch.randn(logits.shape, generator=generator).sign()
+    listed = torch.cat([false.topk(TOP).indices, draw(logits, sampling, ids, VOCAB)[:, None]], 1)
+
+    def own_margin():
+        return replay(sampling, ids, VOCAB, logits, listed, false.gather(1, listed))["own_margin"]
+
+    passing_over = own_margin()
+    monkeypatch.setattr(Sampling, "truncates", True)  # under which no draw is decided
+    assert torch.equal(passing_over, own_margin())
+    assert passing_over.count_nonzero() > 3

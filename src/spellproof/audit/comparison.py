@@ -17,7 +17,7 @@ from spellproof.protocol.sampling import LOWEST_TEMPERATURE
 from spellproof.protocol.transcript import Transcript
 
 # A CPU reduces this many logits at a time, which stay in its cache.
-_CPU_LOGITS = 2**21
+_CPU_LOGITS = 2**22
 
 # Reported logprobs are held within this, so that no square of one overflows. vLLM's least is -9999.
 _LOGPROB_BOUND = 1e4

@@ -7,13 +7,14 @@ explained if it is possibly kept, and possibly beats every token that is surely 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from spellproof.host.ranking import highest
-from spellproof.protocol.draw import Rule, noise, score
+from spellproof.protocol.draw import Row, Rule, noise, score
 from spellproof.protocol.evidence import TOP
 from spellproof.protocol.sampling import UNSEEDED, Sampling
 
@@ -92,13 +93,12 @@ def replay(
     chosen = listed[:, -1]
     seen = len(ids) - len(logits) + 1  # how many ids the first row has seen
     replayable = sampling.greedy or sampling.seed != UNSEEDED
-    rule = Rule.along(logits, sampling, ids, prompt_length)
     is_noisy = replayable and not sampling.greedy
-    luck = noise(rule.hashes(chosen[:, None])) if is_noisy else 0
 
-    def race(logits: Tensor, places: int) -> _Race:
-        scores = rule.score(logits)
-        lowest, at_chosen = rule.cutoff(scores), scores.gather(1, chosen[:, None])
+    def race(rows: Sequence[int], logits: Tensor, places: int) -> _Race:
+        rule = Rule([Row(sampling, ids, prompt_length, seen + row) for row in rows], logits)
+        scores, runner = rule.score(logits), chosen[[*rows], None]
+        lowest, at_chosen = rule.cutoff(scores), scores.gather(1, runner)
         kept = (at_chosen.isfinite() & ~(at_chosen < lowest))[:, 0]
         if not is_noisy:
             totals, token_ids = highest(scores, places)
@@ -106,9 +106,9 @@ def replay(
             totals, token_ids = rule.race(scores, lowest, places)
             totals, order = totals.topk(places)
             token_ids = token_ids.gather(1, order)
-            at_chosen += luck
+            at_chosen += noise(rule.hashes(runner))
         lost = ~kept | (at_chosen[:, 0] < totals[:, 0]) if replayable else ~kept
-        return _Race(totals, token_ids, kept, lost.nonzero()[:, 0].tolist())
+        return _Race(totals, token_ids, kept, [*compress(rows, lost.tolist())])
 
     def draw(row: int) -> Draw:
         before, known = ids[: seen + row], torch.zeros_like(logits[row])
@@ -118,21 +118,26 @@ def replay(
             sampling, before, prompt_length, known if replayable else None, int(chosen[row])
         )
 
-    best = race(logits, 2)
+    best = race(range(len(logits)), logits, 2)
     winner, runner_up = best.token_ids.unbind(1)
     margin, own_margin = logits.new_zeros(2, len(logits))
     for row in best.unexplained:
         margin[row] = draw(row).margin(_around(logits[row]))
 
-    unstated = reported.isnan()
-    reported = torch.where(unstated, logits.gather(1, listed), reported)
-    own = logits.clamp(max=reported[:, :TOP].amin(1, keepdim=True)).scatter_(1, listed, reported)
-    for row in race(own, 1).unexplained:
-        stated = ~unstated[row]
-        bounds = _around_report(logits[row], listed[row, stated], reported[row, stated])
-        own_margin[row] = draw(row).margin(bounds)
-
     lead = (best.totals[:, 0] - best.totals[:, 1]) * (sampling.temperature or 1)
+    unstated, exact = reported.isnan(), logits.gather(1, listed)
+    reported = torch.where(unstated, exact, reported)
+    # The miner's own logits cannot overturn a lead of twice their error, unless by truncation.
+    penalty = sampling.repetition_penalty
+    error = (reported - exact).abs().amax(1) * max(penalty, 1 / penalty)
+    decided = (chosen == winner) & (lead > 2 * error) & (not sampling.truncates)
+    if rows := (~decided).nonzero()[:, 0].tolist():
+        own = logits[rows].clamp_(max=reported[rows, :TOP].amin(1, keepdim=True))
+        for row in race(rows, own.scatter_(1, listed[rows], reported[rows]), 1).unexplained:
+            stated = ~unstated[row]
+            bounds = _around_report(logits[row], listed[row, stated], reported[row, stated])
+            own_margin[row] = draw(row).margin(bounds)
+
     return {
         "winner": winner,
         "runner_up": runner_up,
@@ -174,7 +179,7 @@ def _mass_ahead(token: int, own: Tensor, others: Tensor, sampling: Sampling) -> 
     from `own`, and those ahead from `others`. It is infinite if min-p or top-k drop the token, and
     minus infinity if nothing can.
     """
-    if sampling.greedy or not (sampling.min_p or sampling.top_k > 0 or sampling.top_p < 1):
+    if not sampling.truncates:
         return -math.inf
     outranks = others > own[token]
     outranks[token] = False

@@ -15,7 +15,7 @@ from spellproof.audit.reference import Passage, Reference
 from spellproof.protocol.transcript import Transcript
 
 # The ids in one pass, with padding: enough to keep the matrix units busy.
-_BATCH_IDS = {"cpu": 1200, "cuda": 8192}
+_BATCH_IDS = {"cpu": 2400, "cuda": 8192}
 # A passage joins a batch if it has this share of the longest one's ids.
 _LEAST_FILL = 0.85
 # A caller's job is flagged at twice as many units as the screen allows, and a measured unit is at

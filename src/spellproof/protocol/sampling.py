@@ -33,6 +33,11 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.temperature == 0
 
     @property
+    def truncates(self) -> bool:
+        """Whether min-p, top-k or top-p can change a draw."""
+        return not self.greedy and (self.min_p > 0 or self.top_k > 0 or self.top_p < 1)
+
+    @property
     def counts_output(self) -> bool:
         """Whether a draw depends on where the prompt ended, which vLLM forgets on resuming."""
         return bool(self.presence_penalty or self.frequency_penalty or self.grammar)
