@@ -13,6 +13,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Tests that start processes are the longest and take the most memory. At the front, they fall
+    to one worker, and the others take the rest of its share."""
+    items.sort(key=lambda item: item.get_closest_marker("network") is None)
+
+
 @pytest.fixture(scope="session")
 def checkpoint() -> Checkpoint:
     return Checkpoint.fetch(DEFAULT_MODEL, weights=True)

@@ -15,6 +15,17 @@ from spellproof.protocol.faults import SetupError
 from tests.miner.tiny import engine_for, tiny_model
 
 
+@pytest.fixture(autouse=True, scope="module")
+def two_threads():
+    """The kernels share their rows out, which one thread would not test."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    compiled.match_threads()
+    yield
+    torch.set_num_threads(threads)
+    compiled.match_threads()
+
+
 @pytest.fixture(params=[torch.bfloat16, torch.float32])
 def normal(request):
     generator = torch.Generator().manual_seed(0)
