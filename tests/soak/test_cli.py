@@ -32,7 +32,7 @@ def invoke(*arguments):
         ("--miner-flags '", "No closing quotation"),
         ("--url localhost", "starts with http"),
         ("--url http://validator.invalid", "needs its key"),
-        ("--url http://validator.invalid --api-key k --faults all", "only for a local network"),
+        ("--url http://validator.invalid --api-key k --faults all", "setting: faults: only for"),
     ],
 )
 def test_bad_input_is_refused_before_anything_starts(tmp_path, flags, complaint):

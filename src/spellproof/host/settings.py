@@ -50,7 +50,8 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 def describe(error: ValidationError) -> str:
     """Each fault with the field that has it. Values stay out, as some are secret."""
-    return "; ".join(
-        ": ".join(filter(None, (".".join(map(str, fault["loc"])), fault["msg"])))
+    faults = (
+        (".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, "))
         for fault in error.errors()
     )
+    return "; ".join(": ".join(filter(None, fault)) for fault in faults)
