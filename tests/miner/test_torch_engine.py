@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 from spellproof.host.weights import load_model
 from spellproof.miner import torch_engine
 from spellproof.miner.engine import EngineError
-from spellproof.miner.runtime import fused
+from spellproof.miner.runtime import projection
 from spellproof.miner.runtime.stock import StockRunner
 from spellproof.miner.settings import MinerSettings
 from spellproof.miner.torch_engine import TorchEngine, load_for_serving
@@ -201,7 +201,7 @@ def test_loading_leaves_no_helper_threads_to_crowd_the_engines(model):
 @pytest.mark.model
 def test_a_cpu_without_bfloat16_computes_in_float32(checkpoint, release, monkeypatch):
     monkeypatch.setattr(torch_engine, "best_device", lambda: torch.device("cpu"))
-    monkeypatch.setattr(fused, "has_fast_bfloat16", lambda: False)
+    monkeypatch.setattr(projection, "has_fast_bfloat16", lambda: False)
     assert load_for_serving(checkpoint, release).dtype == torch.float32
 
 

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from spellproof.host.checkpoint import Checkpoint
 from spellproof.host.weights import best_device, load_model
 from spellproof.miner.engine import CANARY, EngineError, OnChange
-from spellproof.miner.runtime import fused, graphs, packed
+from spellproof.miner.runtime import fused, graphs, packed, projection
 from spellproof.miner.runtime.attest import attest
 from spellproof.miner.runtime.paged import PagedRunner
 from spellproof.miner.runtime.runner import Runner, Sequence
@@ -183,7 +183,7 @@ def load_for_serving(checkpoint: Checkpoint, release: Release) -> PreTrainedMode
     if device.type == "cuda":
         fast = dtype != torch.bfloat16 or torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        fast = dtype == torch.bfloat16 and fused.has_fast_bfloat16()
+        fast = dtype == torch.bfloat16 and projection.has_fast_bfloat16()
     return model if fast else model.float()
 
 

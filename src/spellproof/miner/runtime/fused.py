@@ -3,57 +3,16 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch import Tensor
 
 from spellproof.miner.runtime import compiled
 from spellproof.miner.runtime.attention import Batch
 from spellproof.miner.runtime.compiled import array
+from spellproof.miner.runtime.projection import Projection, is_worth_packing
 from spellproof.protocol.faults import SetupError
 
 # Each of these is compared with its stock forward pass in the tests.
 MODEL_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3"})
-
-# The batch size that oneDNN is told to lay weights out for. Others run about as well.
-_TYPICAL_ROWS = 32
-# Up to this many weights, a call to oneDNN costs a good part of what reading them does. Such a
-# matrix is also kept as it was, for steps of one token.
-_FEW_WEIGHTS = 2**22
-
-
-class Projection:
-    """Linear layers with one input, as one matrix product."""
-
-    def __init__(self, *parts: nn.Linear) -> None:
-        weight = torch.cat([part.weight for part in parts]) if parts[1:] else parts[0].weight
-        biased = parts[0].bias is not None
-        self._bias = torch.cat([part.bias for part in parts]) if biased else None
-        # oneDNN would otherwise lay the weights out anew on every call, which doubles a small step.
-        self._packed = weight.is_cpu and weight.dtype == torch.bfloat16 and has_fast_bfloat16()
-        is_small = self._packed and not biased and weight.numel() <= _FEW_WEIGHTS
-        self._plain = array(weight.detach().contiguous()) if is_small else None
-        if self._packed:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
-            return
-        self._weight = weight
-        for part, rows in zip(parts, weight.split([p.out_features for p in parts]), strict=True):
-            part.weight.data = rows  # frees the unfused copy
-
-    def __call__(self, rows: Tensor) -> Tensor:
-        if not self._packed:
-            return linear(rows, self._weight, self._bias)
-        if self._plain is not None and rows.shape[0] == 1:
-            product = rows.new_empty(1, len(self._plain))
-            compiled.multiply(array(rows), self._plain, array(product))
-        else:
-            operands = rows, self._weight, self._bias
-            product = torch.ops.mkldnn._linear_pointwise.default(*operands, "none", [], "")
-        return product
-
-
-def has_fast_bfloat16() -> bool:
-    """Whether this CPU multiplies bfloat16 in hardware. Emulation is slower than float32."""
-    return torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
 class Norm:
@@ -73,7 +32,7 @@ class Norm:
 
 
 class Layer:
-    def __init__(self, stock: Any, config: Any) -> None:
+    def __init__(self, stock: Any, config: Any, *, packed: bool) -> None:
         attention, mlp = stock.self_attn, stock.mlp
         self._index, self._scale = attention.layer_idx, attention.scaling
         self._heads, self._head_dim = config.num_attention_heads, attention.head_dim
@@ -82,15 +41,15 @@ class Layer:
         shared_window = config.sliding_window if config.model_type == "mistral" else None
         self._window = getattr(attention, "sliding_window", shared_window)
         self._before_attention = Norm(stock.input_layernorm)
-        self._qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj)
+        self._qkv = Projection(attention.q_proj, attention.k_proj, attention.v_proj, packed=packed)
         normed = hasattr(attention, "q_norm")
         self._head_norms = (Norm(attention.q_norm), Norm(attention.k_norm)) if normed else None
-        self._out = Projection(attention.o_proj)
+        self._out = Projection(attention.o_proj, packed=packed)
         self._before_mlp = Norm(stock.post_attention_layernorm)
-        self._gate_up = Projection(mlp.gate_proj, mlp.up_proj)
+        self._gate_up = Projection(mlp.gate_proj, mlp.up_proj, packed=packed)
         self._activate, self._is_silu = mlp.act_fn.forward, config.hidden_act == "silu"
         self._compiled = compiled.takes(stock.input_layernorm.weight)
-        self._down = Projection(mlp.down_proj)
+        self._down = Projection(mlp.down_proj, packed=packed)
 
     def __call__(
         self, hidden: Tensor, change: Tensor, cos: Tensor, sin: Tensor, batch: Batch
@@ -130,8 +89,9 @@ class FusedDecoder:
         self._embed, self._rotary = model.model.embed_tokens, model.model.rotary_emb
         if 2 * len(self._rotary.inv_freq) != model.model.layers[0].self_attn.head_dim:
             raise SetupError(f"a {model.config.model_type} model must rotate whole heads")
-        self._layers = [Layer(layer, model.config) for layer in model.model.layers]
-        self._norm, self._head = Norm(model.model.norm), Projection(model.lm_head)
+        packed = is_worth_packing(model)
+        self._layers = [Layer(layer, model.config, packed=packed) for layer in model.model.layers]
+        self._norm, self._head = Norm(model.model.norm), Projection(model.lm_head, packed=packed)
 
     def __call__(self, batch: Batch) -> Tensor:
         change = self._embed(batch.ids)
