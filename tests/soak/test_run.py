@@ -168,6 +168,14 @@ async def test_a_strike_is_false_unless_the_miner_is_named_a_cheat(tmp_path, nam
     assert len(summary.failures) == false_strikes
 
 
+@pytest.mark.parametrize(("named", "explained"), [("miner-0", True), ("none", False)])
+async def test_a_broken_schema_is_explained_only_by_a_cheat(tmp_path, named, explained):
+    async with bench(tmp_path, scripted("This is no JSON.")) as b:
+        summary = await b.soak("schema_violated", traffic="json", cheats=named)
+    assert ("schema_violated" in summary.explained_errors) == explained
+    assert ("schema_violated" in summary.unexplained_errors) != explained
+
+
 async def test_a_cheat_that_the_audit_passes_fails_the_soak(tmp_path):
     async with bench(tmp_path, scripted()) as b:
         summary = await b.soak(cheats="miner-0", settle_seconds=0.2)

@@ -1,7 +1,7 @@
 """Turns what a soak sees into records, and gives each soft miss and failed request its cause."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -20,6 +20,7 @@ from spellproof.validator.policy.standing import Judged
 class Journal:
     def __init__(self, folder: Path, started: Started, show: Callable[[Record], None]) -> None:
         self.tally = Tally(started)
+        self.names: dict[str, str] = {}  # by address, as the operator's side gives them
         self._folder = folder
         self._show = show
         self._outages: list[Outage] = []
@@ -60,7 +61,13 @@ class Journal:
         miss = SoftMiss(reason=str(part.miss), detail="seen in a receipt", job=job, around=where)
         self._add_miss(time.time(), part.miner[:8], reply, miss)
 
-    def fault_behind(self, code: str, began: float, ended: float) -> str | None:
+    def fault_behind(
+        self, code: str, began: float, ended: float, writers: Iterable[str] = ()
+    ) -> str | None:
+        """`writers` are the addresses of the miners that worked on the reply."""
+        if code == "schema_violated":
+            miners = (self.tally.miners[self.names[each]] for each in writers if each in self.names)
+            return "cheat" if any(miner.cheats_at(ended) for miner in miners) else None
         explaining = (each for each in self._outages if each.explains_error(code, began, ended))
         return next((each.fault for each in explaining), None)
 

@@ -87,6 +87,8 @@ class Load:
         for part in parts:
             if part.miss and self._misses_from_receipts:
                 self._journal.add_missed_part(answer.id, part, self._vocabulary)
+        writers = [part.miner for part in parts]
+        fault = answer.error and self._journal.fault_behind(answer.error, began, ended, writers)
         timed = answer.whole and not request.reading_pause
         self._journal.add(
             Asked(
@@ -96,7 +98,7 @@ class Load:
                 reply=answer.id,
                 ending=_ending(answer, own=kind == "own"),
                 error=answer.error and f"{answer.error}: {answer.message}",
-                fault=answer.error and self._journal.fault_behind(answer.error, began, ended),
+                fault=fault,
                 request=request.body if answer.error or any(p.miss for p in parts) else None,
                 checked=checked,
                 first_token=answer.first_token if timed else None,

@@ -54,7 +54,7 @@ class Asked(_Record, frozen=True, kw_only=True):
     reply: str | None
     ending: Literal["answered", "cancelled", "refused", "failed"]
     error: str | None = None
-    fault: str | None = None  # the injected one that explains the error
+    fault: str | None = None  # the injected one that explains the error, or "cheat"
     request: dict[str, Any] | None = None  # kept if it failed, or a miner missed on it
     checked: bool = False
     first_token: float | None = None  # seconds, like the next; none where the caller was slow

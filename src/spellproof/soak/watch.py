@@ -69,6 +69,8 @@ class Watch:
                 self._healthy = response.status == 200
             if self._lookout:
                 self.view = await self._lookout.view()
+                miners = self.view.miners if self.view else []
+                self._journal.names |= {each.address: each.name for each in miners}
                 await self._follow(self._lookout)
                 if sample and not self._network:
                     memory = await self._lookout.memory()
