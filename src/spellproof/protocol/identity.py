@@ -4,14 +4,16 @@ Keys are Ed25519, except that a Bittensor hotkey may be sr25519. A signature sho
 messages, receipts and bundles have one form for both.
 """
 
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Iterator
 from functools import cache
 from types import ModuleType
 from typing import Annotated, Self
 
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from nacl.exceptions import BadSignatureError
+from nacl.signing import VerifyKey
 from pydantic import StringConstraints
 
 Address = Annotated[str, StringConstraints(to_lower=True, pattern=r"^[0-9a-fA-F]{64}$")]
@@ -51,8 +53,9 @@ def verify(address: str, statement: bytes, signature: bytes) -> bool:
         if _is_sr25519(signature) and (keys := _hotkeys()):
             signer = keys.ss58_encode(public_key)
             return bool(keys.verify(statement, signature, signer, keys.CRYPTO_SR25519))
-        Ed25519PublicKey.from_public_bytes(public_key).verify(signature, statement)
-    except (InvalidSignature, ValueError):
+        # libsodium takes half of OpenSSL's time, and refuses the keys for which anyone can sign.
+        VerifyKey(public_key).verify(statement, signature)
+    except (BadSignatureError, ValueError):
         return False
     return True
 
@@ -67,8 +70,22 @@ def can_verify(signature: str) -> bool:
 
 def statement(purpose: str, *parts: str | bytes) -> bytes:
     """Bytes to sign. Each part carries its length, so no two statements share an encoding."""
-    fields = [part.encode() if isinstance(part, str) else part for part in (purpose, *parts)]
-    return b"".join(part for field in fields for part in (len(field).to_bytes(8, "little"), field))
+    return b"".join(_framed(purpose, *parts))
+
+
+def statement_hash(purpose: str, *parts: str | bytes) -> bytes:
+    """The SHA-256 of that statement, with no copy made of a large part."""
+    digest = hashlib.sha256()
+    for piece in _framed(purpose, *parts):
+        digest.update(piece)
+    return digest.digest()
+
+
+def _framed(*parts: str | bytes) -> Iterator[bytes]:
+    for part in parts:
+        field = part.encode() if isinstance(part, str) else part
+        yield len(field).to_bytes(8, "little")
+        yield field
 
 
 def _is_sr25519(signature: bytes) -> bool:

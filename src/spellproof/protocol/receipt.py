@@ -1,13 +1,12 @@
 """A receipt: the miner's signature over a job and every token that it sent for it."""
 
-import hashlib
 import struct
 from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
 
-from spellproof.protocol.identity import statement, verify
+from spellproof.protocol.identity import statement, statement_hash, verify
 from spellproof.protocol.job import Job
 
 
@@ -48,7 +47,7 @@ def work_statement(
         sampling.repetition_penalty,
     )
     bias = b"".join(struct.pack("<Id", *entry) for entry in sorted(sampling.logit_bias.items()))
-    work = statement(
+    work = statement_hash(
         "work",
         settings,
         bias,
@@ -56,9 +55,7 @@ def work_statement(
         evidence,
         *([sampling.grammar] if sampling.grammar else []),
     )
-    return statement(
-        "spellproof receipt 1", validator, release, job.id, hashlib.sha256(work).digest()
-    )
+    return statement("spellproof receipt 1", validator, release, job.id, work)
 
 
 def _packed(ids: Iterable[int]) -> bytes:
