@@ -17,6 +17,8 @@ from spellproof.validator.store.schema import audits, contents, epochs, holds, k
 
 # Small enough that deleting never holds up the gateway's commits for long.
 _PURGE_BATCH = 500
+# Content is encoded a few jobs at a time, so that a large commit does not double its memory.
+_CONTENT_BATCH = 16
 
 
 class StoredWork(NamedTuple):
@@ -65,6 +67,7 @@ _CHARGE = (
     update(keys).where(keys.c.id == bindparam("key")).values(spent=keys.c.spent + bindparam("cost"))
 )
 _ADD_WORK = insert(work).returning(work.c.job, work.c.number)
+_ADD_CONTENT = insert(contents)
 
 
 def _add_work(db: Connection, jobs: list[Work], now: float, keep_until: float) -> None:
@@ -89,16 +92,23 @@ def _add_work(db: Connection, jobs: list[Work], now: float, keep_until: float) -
         for each in jobs
     ]
     numbers = {row.job: row.number for row in db.execute(_ADD_WORK, rows)}
-    kept, queued = [], []
+    queued = []
     for each in jobs:
         number = numbers[each.content.job.id]
-        content = msgspec.msgpack.encode(each.content)
-        kept.append({"work": number, "keep_until": keep_until, "content": content})
         if each.urgency is not None:
             queued.append({"work": number, "urgency": each.urgency, "due_at": 0, "attempts": 0})
         if each.miss:
             log.append(db, each.miner, each.release, each.miss, number)
-    db.execute(insert(contents), kept)
+    for start in range(0, len(jobs), _CONTENT_BATCH):
+        kept = [
+            {
+                "work": numbers[each.content.job.id],
+                "keep_until": keep_until,
+                "content": msgspec.msgpack.encode(each.content),
+            }
+            for each in jobs[start : start + _CONTENT_BATCH]
+        ]
+        db.execute(_ADD_CONTENT, kept)
     if queued:
         db.execute(insert(audits), queued)
 
