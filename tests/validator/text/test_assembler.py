@@ -76,6 +76,38 @@ def test_any_bytes_stops_and_framing_give_the_decoded_text_cut_at_the_stop(
     assert streamed.tokens == plain.tokens
 
 
+@settings(max_examples=600)
+@given(outputs, stop_lists, st.booleans(), places, places, st.randoms(use_true_random=False))
+def test_skimming_first_changes_no_piece(data, stops, strip, token_edges, frame_edges, rng):
+    rules = TextRules(frozenset({END.id}), Markers(stops), stop_ids=frozenset({3}))
+    spellings = cut(data.replace(b"b", b" b"), token_edges)
+    written = [Token(rng.choice([END.id, 3, *[9] * 10]), each, b"") for each in spellings]
+    fed, skimmed = (Assembler(rules, strip_space=strip) for _ in range(2))
+    for frame in cut(written, frame_edges):
+        assert (skimmed.skim(frame) or skimmed.feed(frame)) == fed.feed(frame)
+        assert (skimmed.tokens, skimmed.stop_reason) == (fed.tokens, fed.stop_reason)
+    assert skimmed.feed([], "length") == fed.feed([], "length")
+
+
+@pytest.mark.parametrize(
+    ("before", "piece", "skimmed"),
+    [
+        ("So", " ๒", " ๒"),
+        ("So", " </", ""),
+        ("So", b"\xe0", ""),
+        ("So", END, ""),
+        ("So <", "/", ""),
+        (b"So \xe0", "a", ""),
+        ("So </s>", "a", ""),
+    ],
+)
+def test_only_tokens_that_need_no_care_are_skimmed(before, piece, skimmed):
+    reply = assembler("</s>")
+    reply.feed(tokens(before))
+    assert reply.skim(tokens(piece)) == skimmed
+    assert reply.tokens == 1 + bool(skimmed)
+
+
 @settings(max_examples=300)
 @given(texts, stop_lists, places)
 def test_only_what_could_become_a_character_or_a_stop_is_held(text, stops, edges):

@@ -35,7 +35,7 @@ _FAULT_PATH = re.compile(r" - at (?:`key` in )?`\$\.?(.*?)(?:\[\.\.\.\])?`$")
 async def read_body(request: web.Request) -> bytes:
     try:
         if (request.content_length or 0) <= MAX_BODY_BYTES:
-            async with asyncio.timeout(BODY_SECONDS):
+            async with asyncio.timeout(None if request.content.is_eof() else BODY_SECONDS):
                 return await request.read()
     except web.HTTPRequestEntityTooLarge:
         pass  # it was chunked or compressed, so its size was not stated

@@ -168,11 +168,14 @@ class StreamWriter(ReplyWriter):
         self._tail = ""
         self._last_finish = ""
 
+    def add(self, choice: int, tokens: list[Token], finish: Finish | None, reply: Reply) -> bytes:
+        if self._heads and not finish and (text := self._assemblers[choice].skim(tokens)):
+            return f"{self._heads[choice]}{quote(text)}{self._tail}".encode()
+        return super().add(choice, tokens, finish, reply)
+
     def _write(self, choice: int, text: str) -> str:
         events = "" if self._opened else self._open()
-        if self._heads and text:
-            events += f"{self._heads[choice]}{quote(text)}{self._tail}"
-        elif text or (self._logprobs and self._logprobs[choice].entries):
+        if text or (self._logprobs and self._logprobs[choice].entries):
             events += self._event(choice, self._endpoint.next_text % quote(text), logprobs=True)
         if self._assemblers[choice].finish:
             finish = self._event(choice, self._endpoint.no_text, finished=True)

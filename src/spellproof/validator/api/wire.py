@@ -32,6 +32,10 @@ class Patience:
     plain_keep_alive: float = 50.0
 
 
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # they go in one write with the first bytes of the body
+
+
 class Burst:
     """Writes what the wires have queued, back to back, before the loop next waits. Among the work
     that makes their bytes, each write would cost the kernel twice as much."""
@@ -104,16 +108,16 @@ class Wire:
 
     @staticmethod
     def flush(wires: "list[Wire]") -> None:
-        now, writes = monotonic(), []
+        now = monotonic()
         for wire in wires:
             data, wire._queued = wire._queued, b""
             if data and (socket := wire._socket):
-                is_open = not socket.is_closing()
-                wire._sent_at, wire.is_clear = now, is_open and not socket.get_write_buffer_size()
-                if is_open:
-                    writes.append((socket, b"%x\r\n%b\r\n" % (len(data), data)))
-        for socket, chunk in writes:
-            socket.write(chunk)
+                wire._sent_at = now
+                if socket.is_closing():
+                    wire.is_clear = False
+                else:
+                    socket.write(b"%x\r\n%b\r\n" % (len(data), data))
+                    wire.is_clear = not socket.get_write_buffer_size()
 
     async def end(self, data: bytes) -> web.StreamResponse:
         self.stop_keep_alive()
@@ -159,7 +163,7 @@ class Wire:
                 pending.cancel()
 
     async def _open(self) -> web.StreamResponse:
-        self._response = web.StreamResponse(headers=self._headers)
+        self._response = _Response(headers=self._headers)
         if self._request.version < HttpVersion11:  # with no chunks, only closing ends the body
             self._response.force_close()
         await self._response.prepare(self._request)

@@ -26,7 +26,9 @@ class TextRules:
 class Assembler:
     """One choice's text. Only a `finish` releases what is held, so a failure never does."""
 
-    __slots__ = ("_holdback", "_partial", "_rules", "_strip", "finish", "stop_reason", "tokens")
+    __slots__ = (
+        "_holdback", "_is_level", "_partial", "_rules", "_strip", "finish", "stop_reason", "tokens",
+    )  # fmt: skip
 
     def __init__(self, rules: TextRules, *, strip_space: bool = False) -> None:
         """`strip_space` drops one leading space, which is a SentencePiece dummy prefix."""
@@ -34,6 +36,7 @@ class Assembler:
         self._strip = strip_space
         self._partial = b""  # the start of a character: three bytes at most
         self._holdback = HoldBack(rules.stops)
+        self._is_level = False  # whether it is under way, and holds nothing back
         self.tokens = 0  # up to the one that completed a stop string
         self.finish: Finish | None = None
         self.stop_reason: str | int | None = None  # the caller's stop string or id, if one fired
@@ -51,7 +54,7 @@ class Assembler:
         """The text that these tokens make certain. Once finished, it reads no more of them."""
         if self.finish:
             return ""
-        rules = self._rules
+        rules, self._is_level = self._rules, False
         text = ""
         for token in tokens:
             token_id = token.id
@@ -67,6 +70,25 @@ class Assembler:
         if finish:
             text += self._read(b"", True) + self._holdback.flush()
             self.finish = self.finish or finish
+        self._is_level = not (finish or self._strip or self._partial or self._holdback.held)
+        return text
+
+    def skim(self, tokens: Sequence[Token]) -> str:
+        """A short cut for most tokens: those whose text is just their spelling. Given any other,
+        it reads none and gives no text, and they are for `feed`."""
+        if not self._is_level:
+            return ""
+        rules, text = self._rules, ""
+        for token in tokens:
+            if token.id in rules.silent_ids or token.id in rules.stop_ids:
+                return ""
+            try:
+                text += token.spelling.decode()
+            except UnicodeDecodeError:
+                return ""
+        if not (text and rules.stops.openers.isdisjoint(text)):
+            return ""
+        self.tokens += len(tokens)
         return text
 
     def _read(self, spelling: bytes, final: bool) -> str:

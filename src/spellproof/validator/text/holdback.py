@@ -38,28 +38,28 @@ class Markers:
 class HoldBack:
     """Keeps back only what could still become a marker, so never more than one marker's length."""
 
-    __slots__ = ("_held", "_markers")
+    __slots__ = ("_markers", "held")
 
     def __init__(self, markers: Markers) -> None:
         self._markers = markers
-        self._held = ""
+        self.held = ""
 
     def feed(self, text: str) -> tuple[str, str, str]:
         """Like `str.partition`: the text that is now clear, the marker if one is complete, and
         what follows it. That rest is unread, so it can be fed to other markers."""
-        searched = len(self._held)
+        searched = len(self.held)
         if not searched and self._markers.openers.isdisjoint(text):
             return text, "", ""
-        text = self._held + text
+        text = self.held + text
         if winner := self._markers.first(text, searched):
             start, marker = winner
-            self._held = ""
+            self.held = ""
             return text[:start], marker, text[start + len(marker) :]
         start = self._markers.undecided_from(text)
-        self._held = text[start:]
+        self.held = text[start:]
         return text[:start], "", ""
 
     def flush(self) -> str:
         """No more text will come, so what is held was no marker."""
-        held, self._held = self._held, ""
+        held, self.held = self.held, ""
         return held

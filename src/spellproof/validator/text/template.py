@@ -38,6 +38,8 @@ class ChatTemplate:
             self._tool_template = environment.from_string(tool_source) if tool_source else None
         except TemplateSyntaxError as error:
             raise SetupError(f"the chat template, line {error.lineno}: {error.message}") from None
+        for template in filter(None, (self._template, self._tool_template)):
+            template.globals = dict(template.globals)  # each render copies them; a chain is slow
         self.source = source
         self.reserved = frozenset({*_OURS, *environment.globals})  # no caller may set these
 

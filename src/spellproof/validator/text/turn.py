@@ -84,6 +84,9 @@ class Turn(Assembler):
         answer, self._answer = self._answer, ""
         return answer
 
+    def skim(self, tokens: Sequence[Token]) -> str:
+        return ""
+
     def take(self) -> tuple[str, list[CallPiece]]:
         """The reasoning and the pieces of calls since the last time."""
         taken = self._reasoning, self._pieces
