@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spellproof" / "peers"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "spellproof"
 
 
 def programs_of(requirement: str, mend: Callable[[Path], None] | None = None) -> Path | None:
     """The `bin` folder of an environment that has `requirement`, or none if it will not install.
     `mend` is given a new environment before its first use."""
-    folder = _CACHE / requirement.partition("[")[0].replace("==", "-")
+    folder = CACHE / "peers" / requirement.partition("[")[0].replace("==", "-")
     if not (folder / "installed").exists():
         print(f"Installing the peer {requirement} in {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)

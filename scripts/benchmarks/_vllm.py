@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated
 
 import psutil
+import torch
 import typer
 
 from scripts.benchmarks._peers import programs_of
@@ -29,7 +30,7 @@ Option = Annotated[
     typer.Option(
         "--vllm",
         help="The URL of an idle server of the same model, an environment that has vLLM, or "
-        "`none`. By default, its CPU build is installed on first use.",
+        "`none`. By default, a machine with no GPU installs its CPU build on first use.",
         show_default=False,
     ),
 ]
@@ -38,6 +39,8 @@ Option = Annotated[
 @contextlib.contextmanager
 def serving(choice: str, workload: Workload) -> Iterator[str | None]:
     """The server's URL, if there is one."""
+    if not choice and torch.cuda.is_available():
+        choice = "none"
     if choice == "none" or "://" in choice:
         yield None if choice == "none" else choice.rstrip("/").removesuffix("/v1")
         return

@@ -3,12 +3,24 @@
 import asyncio
 import random
 import time
+from functools import cached_property
+from typing import Annotated
 
 import torch
+import typer
 from tokenizers import Tokenizer
 
+from scripts.benchmarks._peers import CACHE
+from scripts.benchmarks._random_model import SHAPES, saved
 from spellproof.audit.calibrate import hardware
+from spellproof.audit.calibration import (
+    Calibration,
+    read_calibration,
+    shipped_calibration,
+    write_calibration,
+)
 from spellproof.host.checkpoint import Checkpoint
+from spellproof.host.files import private_folder
 from spellproof.host.weights import best_device
 from spellproof.miner.settings import MinerSettings
 from spellproof.miner.torch_engine import TorchEngine
@@ -16,13 +28,25 @@ from spellproof.miner.vllm.server import Server
 from spellproof.protocol.job import Job
 from spellproof.protocol.sampling import Sampling
 from spellproof.protocol.transcript import Transcript
+from spellproof.validator.commands.release import RESPONSES, make_calibration
 from spellproof.validator.conversations import conversation
 
 STREAMS, PROMPT_TOKENS, NEW_TOKENS, TEMPERATURE = 32, 48, 96, 0.8
 
+ModelOption = Annotated[
+    str,
+    typer.Option(
+        help=f"A name on the hub, a folder, or one that needs no download: {', '.join(SHAPES)}."
+    ),
+]
+
 
 class Workload:
     def __init__(self, model: str) -> None:
+        self._name = model
+        if shape := SHAPES.get(model):
+            self._name += " (randomly initialised)"
+            model = str(saved(shape, CACHE / "models" / model))
         self.checkpoint = Checkpoint.fetch(model, weights=True)
         self.release = self.checkpoint.release()
         self._vocabulary = self.checkpoint.vocabulary(self.release)
@@ -34,7 +58,16 @@ class Workload:
     @property
     def title(self) -> str:
         machine = f"{hardware(best_device())}, {torch.get_num_threads()} threads"
-        return f"{self.release.repository} in {self.release.dtype} on {machine}"
+        return f"{self._name} in {self.release.dtype} on {machine}"
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        """The shipped one, or else a full one, which is kept for the next run."""
+        if shipped := shipped_calibration(self.release):
+            return shipped
+        if not (path := private_folder(CACHE / "calibrations") / self.release.id).exists():
+            write_calibration(path, make_calibration(self.checkpoint, self.release, RESPONSES))
+        return read_calibration(path)
 
     def engine(self, slots: int) -> TorchEngine:
         return TorchEngine.load(self.checkpoint, self._endless, MinerSettings(slots=slots))

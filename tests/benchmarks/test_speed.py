@@ -49,11 +49,9 @@ def test_the_engine_benchmark_prints_a_row_for_each_engine(workload, short_repli
 
 
 @pytest.mark.model
-async def test_the_audit_benchmark_times_only_transcripts_that_pass(
-    workload, short_replies, monkeypatch
-):
-    monkeypatch.setattr(scorers, "_auditor", scorers._auditor.__wrapped__)
+async def test_the_audit_benchmark_times_only_transcripts_that_pass(workload, short_replies):
     (honest,), _ = await serve(workload, workload.engine(1), streams=1, wanted=1)
-    assert scorers._audit(DEFAULT_MODEL, None, False, [honest]) == 1
-    with pytest.raises(RuntimeError, match="did not pass"):
-        scorers._audit(DEFAULT_MODEL, None, True, [replace(honest, top_ids=[])])
+    with scorers.auditing(workload, workers=1, threads=1, screening=False) as score:
+        assert score([honest]) == 1
+        with pytest.raises(RuntimeError, match="did not pass"):
+            score([replace(honest, top_ids=[])])

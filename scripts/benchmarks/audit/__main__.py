@@ -11,15 +11,15 @@ import typer
 import uvloop
 
 from scripts.benchmarks import _vllm
-from scripts.benchmarks._workload import NEW_TOKENS, STREAMS, Workload
-from scripts.benchmarks.audit.scorers import Scorer, auditing, score_with_vllm
+from scripts.benchmarks._workload import NEW_TOKENS, STREAMS, ModelOption, Workload
+from scripts.benchmarks.audit.scorers import Scorer, auditing, prefilling, score_with_vllm
 from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.miner.torch_engine import TorchEngine
 from spellproof.miner.vllm.server import Server
 from spellproof.protocol.transcript import Transcript
 from spellproof.validator.policy.scrutiny import DEFAULT_AUDIT_RATE
 
-PEER = "vLLM prompt_logprobs"
+VLLM, PREFILL = "vLLM prompt_logprobs", "continuous, prefill only"
 
 
 class Figures(NamedTuple):
@@ -54,7 +54,7 @@ def measure(scorers: dict[str, Scorer], batches: list[list[Transcript]]) -> dict
             if number:
                 seconds[name] += time.perf_counter() - began
                 in_full[name] += count
-            time.sleep(_vllm.SETTLE_SECONDS if name == PEER else 0)
+            time.sleep(_vllm.SETTLE_SECONDS if name == VLLM else 0)
     total = sum(map(len, batches[1:]))
     return {
         name: Figures(NEW_TOKENS * total / seconds[name], in_full[name] / total) for name in scorers
@@ -65,9 +65,10 @@ def main(
     vllm: _vllm.Option = "",
     streams: Annotated[int, typer.Option(min=1, help="Transcripts in a round.")] = STREAMS,
     rounds: Annotated[int, typer.Option(min=1, help="Each has new transcripts.")] = 5,
-    model: Annotated[str, typer.Option(help="A name on the hub, or a folder.")] = DEFAULT_MODEL,
+    model: ModelOption = DEFAULT_MODEL,
 ) -> None:
-    """Audits honest replies of 96 tokens to prompts of 48, and has vLLM score the same."""
+    """Audits honest replies of 96 tokens to prompts of 48, and has vLLM score the same. Without
+    vLLM, the peer is transformers' continuous batching."""
     workload, cores = Workload(model), torch.get_num_threads()
     print(workload.title)
     with ExitStack() as stack:
@@ -77,21 +78,23 @@ def main(
         engines, scorers = {"built-in": served}, {}
         for workers in (1, 2) if cores > 1 and not torch.cuda.is_available() else (1,):
             name = f"audit, {workers} worker{'s' * (workers > 1)}"
-            scorers[name] = stack.enter_context(auditing(model, workers, cores // workers))
+            scorers[name] = stack.enter_context(auditing(workload, workers, cores // workers))
         audits = [*scorers]
         scorers["audit, no screen"] = stack.enter_context(
-            auditing(model, 1, cores, screening=False)
+            auditing(workload, 1, cores, screening=False)
         )
         if url:
             engines["vLLM"] = uvloop.run(serve(workload, workload.vllm(url), streams))[1]
-            scorers[PEER] = partial(score_with_vllm, url)
+            scorers[VLLM] = partial(score_with_vllm, url)
+        else:
+            scorers[PREFILL] = stack.enter_context(prefilling(workload, streams))
         batches = [transcripts[at : at + streams] for at in range(0, wanted, streams)]
         figures = measure(scorers, batches)
 
-    print(f"{'':<22}{'tokens/s':>10}{'in full':>10}{'× vLLM':>10}")
+    print(f"{'':<26}{'tokens/s':>10}{'in full':>10}{'× peer':>10}")
+    peer = figures[VLLM if url else PREFILL]
     for name, (rate, in_full) in figures.items():
-        ratio = f"{rate / figures[PEER].rate:.2f}" if url else ""
-        print(f"{name:<22}{rate:>10,.0f}{in_full:>10.0%}{ratio:>10}")
+        print(f"{name:<26}{rate:>10,.0f}{in_full:>10.0%}{rate / peer.rate:>10.2f}")
     print(f"\nThe time to audit {DEFAULT_AUDIT_RATE:.0%} of the jobs, over the time to serve all:")
     print(f"{'engine':<12}{'streams':>10}{'tokens/s':>10}", *(f"{name:>18}" for name in audits))
     for engine, served in engines.items():

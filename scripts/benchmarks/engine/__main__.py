@@ -10,10 +10,11 @@ from typing import Annotated
 import torch
 import typer
 import uvloop
-from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from scripts.benchmarks import _vllm
-from scripts.benchmarks._workload import NEW_TOKENS, STREAMS, TEMPERATURE, Workload
+from scripts.benchmarks._transformers import batching
+from scripts.benchmarks._workload import NEW_TOKENS, STREAMS, TEMPERATURE, ModelOption, Workload
 from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.miner.torch_engine import load_for_serving
 from spellproof.protocol.evidence import TOP
@@ -60,18 +61,10 @@ def _generate(model: PreTrainedModel, jobs: list[Job]) -> float:
 
 
 def _batch_continuously(model: PreTrainedModel, rounds: list[list[Job]]) -> Iterator[float]:
-    """transformers' own continuous batching, with no logprobs, no seeds and no streaming."""
-    sampling = {"do_sample": True, "temperature": TEMPERATURE, "top_k": 0, "top_p": 1.0}
-    endless = GenerationConfig(max_new_tokens=NEW_TOKENS, eos_token_id=-1, **sampling)
-    small = ContinuousBatchingConfig(num_blocks=2 * max(map(len, rounds)), max_batch_tokens=2048)
-    with model.continuous_batching_context_manager(
-        endless, continuous_batching_config=small
-    ) as peer:
+    with batching(model, max(map(len, rounds))) as run:
         for jobs in rounds:
             began = time.perf_counter()
-            peer.add_requests([job.prompt_ids for job in jobs], max_new_tokens=NEW_TOKENS)
-            tokens = sum(len(peer.get_result(timeout=600).generated_tokens) for _ in jobs)
-            yield tokens / (time.perf_counter() - began)
+            yield run([job.prompt_ids for job in jobs], NEW_TOKENS) / (time.perf_counter() - began)
 
 
 def compare(
@@ -99,7 +92,7 @@ def main(
     ] = True,
     streams: Annotated[list[int], typer.Option(min=1, help="May be repeated.")] = (1, STREAMS),
     rounds: Annotated[int, typer.Option(min=1, help="The median is reported.")] = 3,
-    model: Annotated[str, typer.Option(help="A name on the hub, or a folder.")] = DEFAULT_MODEL,
+    model: ModelOption = DEFAULT_MODEL,
 ) -> None:
     """Generates 96 tokens after each prompt of 48, at temperature 0.8 and with the top 20 logprobs,
     on each engine."""
