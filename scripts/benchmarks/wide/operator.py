@@ -1,19 +1,22 @@
 """The operator's pages and commands, over a store that holds many requests of one open epoch."""
 
+import random
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from sqlalchemy import Connection, insert
+from sqlalchemy import Connection, delete, insert
 
-from scripts.benchmarks._stage import Stage
+from scripts.benchmarks._stage import Stage, kill
 from scripts.benchmarks.wide.clock import row, time_command, time_request
 from spellproof.audit.verdict import Outcome, Verdict
 from spellproof.host.listener import LOOPBACK
 from spellproof.protocol.identity import Identity
 from spellproof.validator.policy.scrutiny import DEFAULT_AUDIT_RATE
 from spellproof.validator.policy.standing import Judged
-from spellproof.validator.store import epochs, log, schema
+from spellproof.validator.store import epochs, log, schema, settlement
+from spellproof.validator.store.database import Database
 
 MINERS = 64
 _AT_ONCE = 10_000
@@ -37,9 +40,24 @@ async def time_operator(state: Path, requests: int) -> None:
             await time_request(f"{name}, {size}", partial(stage.client.get, url, headers=headers))
         for command in ("miners list", "usage"):
             time_command(f"{command}, {size}", "validator", *command.split(), f"--state={state}")
-        began = time.perf_counter()
-        stage.database.read(epochs.unsettled_lines)
-        row(f"summing an epoch's pay, {size}", time.perf_counter() - began)
+        await kill(gateway.child)
+        _time_settling(stage.database, size)
+
+
+def _time_settling(database: Database, size: str) -> None:
+    began, now = time.perf_counter(), time.time()
+
+    def in_turn(change: Callable, *arguments: object) -> float:
+        start = time.perf_counter()
+        database.write(change, *arguments)
+        return time.perf_counter() - start
+
+    census = database.read(settlement.take_census, now, older_than=0)
+    closing = in_turn(settlement.close_epoch, census, now, random.Random(0))
+    database.write(lambda db: db.execute(delete(schema.audits)))  # as if they had passed
+    settling = in_turn(settlement.settle_epoch, database.read(settlement.draft_ledger), now)
+    row(f"settling an epoch, {size}", time.perf_counter() - began)
+    row(f"its longest hold on commits, {size}", max(closing, settling))
 
 
 def _fill(db: Connection, numbers: range, miners: list[str], release: str) -> None:

@@ -18,7 +18,17 @@ from spellproof.protocol.sampling import Sampling
 from spellproof.validator.policy.pay import Tally
 from spellproof.validator.policy.scrutiny import EPOCH_SAMPLE, Urgency
 from spellproof.validator.policy.standing import Lifted, Missed, Standing
-from spellproof.validator.store import epochs, holds, keys, log, members, queue, schema, work
+from spellproof.validator.store import (
+    epochs,
+    holds,
+    keys,
+    log,
+    members,
+    queue,
+    schema,
+    settlement,
+    work,
+)
 from spellproof.validator.store.database import Database
 from spellproof.validator.store.records import Content, Ending, Freed, Usage, Work
 from spellproof.validator.store.verdicts import judge, lift
@@ -75,7 +85,15 @@ def audit(store, verdict_of=lambda stored: PASS, now=2.0) -> int:
 
 
 def close(store):
-    store.write(epochs.close_epoch, 50.0, older_than=10, rng=random.Random(0))
+    store.write(settlement.close_epoch, census(store), 50.0, random.Random(0))
+
+
+def census(store):
+    return store.read(settlement.take_census, 50.0, older_than=10)
+
+
+def settle(store, draft=None) -> bool:
+    return store.write(settlement.settle_epoch, draft or store.read(settlement.draft_ledger), 60.0)
 
 
 def add_key(store, **limits) -> int:
@@ -162,14 +180,14 @@ def test_racing_workers_keep_the_standing_equal_to_the_fold_of_the_log(store):
 
 def test_epoch_is_paid_once_and_only_after_a_sample_of_every_miner_is_judged(store):
     record(store, *(job("a") for _ in range(30)), *(job("b") for _ in range(10)))
-    assert store.write(epochs.settle_epochs, 50.0) == []
+    assert store.read(settlement.draft_ledger) is None
     close(store)
     record(store, job("a"))
-    assert store.write(epochs.settle_epochs, 50.0) == []
+    assert store.read(settlement.draft_ledger) is None
     assert audit(store) == EPOCH_SAMPLE + 10
+    draft = store.read(settlement.draft_ledger)
     with ThreadPoolExecutor(4) as gateways:
-        settled = gateways.map(lambda _: store.write(epochs.settle_epochs, 60.0), range(4))
-        assert sorted(settled) == [[], [], [], [1]]
+        assert sum(gateways.map(lambda _: settle(store, draft), range(4))) == 1
     lines = store.read(epochs.settled_lines)
     assert [(line.miner, line.paid, line.weight) for line in lines] == [
         ("a", 3000, 0.75),
@@ -177,6 +195,48 @@ def test_epoch_is_paid_once_and_only_after_a_sample_of_every_miner_is_judged(sto
     ]
     assert store.read(epochs.settled_pay) == {("a", "r"): 3000, ("b", "r"): 1000}
     assert [(line.epoch, line.paid) for line in store.read(epochs.unsettled_lines)] == [(2, 100)]
+
+
+def test_work_that_comes_after_the_census_is_sampled_and_an_epoch_closes_once(store):
+    record(store, job("a"), *(job("full", urgency=Urgency.ROUTINE) for _ in range(EPOCH_SAMPLE)))
+    assert store.read(settlement.take_census, 10.0, older_than=10) is None
+    taken = census(store)
+    record(store, *(job("a", urgency=Urgency.ROUTINE) for _ in range(5)))
+    record(store, *(job(miner) for miner in ("a", "late", "full") for _ in range(40)))
+    for _ in range(2):
+        store.write(settlement.close_epoch, taken, 50.0, random.Random(0))
+        assert count(store, schema.audits) == 3 * EPOCH_SAMPLE
+        record(store, job("next"))
+    assert census(store).epoch == 2
+
+
+@pytest.mark.parametrize(("pardoned", "paid"), [(False, 0), (True, 100)])
+def test_a_strike_or_a_pardon_after_the_draft_is_in_the_ledger(store, pardoned, paid):
+    record(store, job("a"), job("b"))
+    close(store)
+    audit(store)
+    draft = store.read(settlement.draft_ledger)
+    record(store, *(job("a", urgency=Urgency.ROUTINE) for _ in range(10)))
+    audit(store, lambda stored: suspect(stored.job))
+    if pardoned:
+        draft = store.read(settlement.draft_ledger)
+        store.write(lift, "a", "r", Lifted(at=3.0, pardon=True))
+    assert draft.tallies["a", "r"].paid != paid
+    assert settle(store, draft)
+    assert store.read(epochs.settled_pay) == {("a", "r"): paid, ("b", "r"): 100}
+
+
+def test_a_look_back_after_the_draft_puts_off_the_settling(store):
+    record(store, *(job() for _ in range(EPOCH_SAMPLE + 1)))
+    close(store)
+    audit(store)
+    draft = store.read(settlement.draft_ledger)
+    record(store, job(urgency=Urgency.ROUTINE))
+    (flagged,) = (store.read(work.work_numbered, number) for number in leased(store))
+    store.write(judge, flagged, suspect(flagged.job), 2.0)
+    assert not settle(store, draft)
+    audit(store)
+    assert settle(store, draft)
 
 
 def test_misses_lower_pay_and_an_epoch_with_nothing_to_pay_has_no_weight(store):
@@ -192,7 +252,7 @@ def test_strike_forfeits_all_unsettled_pay_and_no_settled_pay_and_a_pardon_resto
     record(store, job())
     close(store)
     audit(store)
-    store.write(epochs.settle_epochs, 60.0)
+    settle(store)
     record(store, *(job() for _ in range(40)), job(urgency=Urgency.ROUTINE))
     # The first flag makes it look back, and the strike spares it the rest.
     assert 1 < audit(store, lambda stored: suspect(stored.job)) < 10

@@ -16,7 +16,7 @@ from spellproof.validator.explain import explain
 from spellproof.validator.gateway.network import Network
 from spellproof.validator.policy.standing import Missed, Standing
 from spellproof.validator.settings import ValidatorSettings
-from spellproof.validator.store import epochs
+from spellproof.validator.store import epochs, settlement
 from spellproof.validator.store.database import Database, StoreError
 from spellproof.validator.store.log import Seat, latest_entries
 from spellproof.validator.store.members import note_sightings
@@ -53,16 +53,8 @@ class Chores:
     async def _round(self) -> None:
         now, in_turn = time.time(), self._network.recorder.in_turn
         sightings = self._network.fleet.sightings(now)
-
-        def settle(db: Connection) -> list[int]:
-            note_sightings(db, sightings)
-            age = self._settings.epoch_seconds
-            epochs.close_epoch(db, now, older_than=age, rng=random.SystemRandom())
-            return epochs.settle_epochs(db, now)
-
-        for epoch in await in_turn(lambda database: database.write(settle)):
-            log.info("epoch %d is settled", epoch)
-            self._pay_due = 0.0
+        await in_turn(lambda database: database.write(note_sightings, sightings))
+        await asyncio.to_thread(self._settle, now)
         while await in_turn(lambda database: database.write(purge, now)):
             pass
         if time.monotonic() >= self._pay_due:
@@ -70,6 +62,16 @@ class Chores:
             self._pay_due = time.monotonic() + PAY_SECONDS
             await asyncio.to_thread(return_free_memory)
         await self._tell_miners(now)
+
+    def _settle(self, now: float) -> None:
+        read, write = self._database.read, self._database.write
+        if census := read(settlement.take_census, now, older_than=self._settings.epoch_seconds):
+            write(settlement.close_epoch, census, time.time(), random.SystemRandom())
+        while (draft := read(settlement.draft_ledger)) and write(
+            settlement.settle_epoch, draft, time.time()
+        ):
+            log.info("epoch %d is settled", draft.epoch)
+            self._pay_due = 0.0
 
     def _read_pay(self, db: Connection) -> tuple[Counter[Seat], Counter[Seat]]:
         unsettled: Counter[Seat] = Counter()

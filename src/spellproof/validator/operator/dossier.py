@@ -69,7 +69,7 @@ def read_dossier(
         view_of(db, seat, standing, sighting, now),
         _strikes(db, miner, release, vocabularies.get(release)),
         [each for each in in_full(db, vocabularies, missed) if each.miss],
-        latest_of(db, miner, release, *Outcome, "lifted", limit=EVENTS_SHOWN),
+        latest_of(db, miner, release, *Outcome, log.LIFTED, limit=EVENTS_SHOWN),
     )
 
 

@@ -10,6 +10,8 @@ from spellproof.audit.verdict import Outcome
 from spellproof.validator.policy.standing import Event, Judged, Missed, Standing, Status
 from spellproof.validator.store.schema import events, standings
 
+LIFTED = "lifted"  # the one kind of event that is no outcome
+
 _events: msgspec.json.Decoder[Event] = msgspec.json.Decoder(Event)
 
 
@@ -129,7 +131,7 @@ def _entries(
 def _kind(event: Event) -> str:
     if isinstance(event, Judged):
         return event.verdict.outcome
-    return Outcome.SOFT_MISS if isinstance(event, Missed) else "lifted"
+    return Outcome.SOFT_MISS if isinstance(event, Missed) else LIFTED
 
 
 @lru_cache(maxsize=4096)  # gateways read every standing several times a second, mostly unchanged
