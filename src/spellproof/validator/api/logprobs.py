@@ -7,8 +7,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from functools import lru_cache
 from json.encoder import encode_basestring_ascii as quote
-from operator import itemgetter
 from typing import Any
+
+import msgspec
 
 from spellproof.protocol import evidence
 from spellproof.protocol.job import Token
@@ -19,7 +20,7 @@ from spellproof.validator.text.holdback import Markers
 # Enough for the tokens that nearly all text is made of, in a few megabytes.
 _CACHED_SPELLINGS = 2**15
 
-_Scored = tuple[bytes, float]
+_Scored = tuple[bytes, str]  # a spelling, and its logprob as JSON
 
 _NO_STOPS = TextRules(frozenset(), Markers(()))
 
@@ -37,10 +38,12 @@ class Logprobs(ABC):
         for token in tokens:
             if token.id not in self._model.silent_ids:
                 [(logprob, ids, values)] = evidence.unpack(token.evidence).tolist()
-                ranked = list(zip(ids.tolist(), values.tolist(), strict=True))
-                ranked.sort(key=itemgetter(1), reverse=True)
-                top = [(spellings[i], value) for i, value in ranked[: self._top]]
-                self.entries.append(self._entry(token, logprob, top))
+                best = (-values).argsort(kind="stable")[: self._top]
+                # Python takes ten times as long to print a float.
+                numbers = msgspec.json.encode([logprob, *values[best].tolist()])
+                own, *others = numbers[1:-1].decode().split(",")
+                top = zip([spellings[i] for i in ids[best].tolist()], others, strict=True)
+                self.entries.append(self._entry(token, own, top))
 
     def take(self) -> str:
         """The JSON of the entries that were added since the last call."""
@@ -48,14 +51,14 @@ class Logprobs(ABC):
         return self._join(entries)
 
     @abstractmethod
-    def _entry(self, token: Token, logprob: float, top: list[_Scored]) -> object: ...
+    def _entry(self, token: Token, logprob: str, top: Iterable[_Scored]) -> object: ...
 
     @abstractmethod
     def _join(self, entries: list[Any]) -> str: ...
 
 
 class ChatLogprobs(Logprobs):
-    def _entry(self, token: Token, logprob: float, top: list[_Scored]) -> str:
+    def _entry(self, token: Token, logprob: str, top: Iterable[_Scored]) -> str:
         others = ",".join([f"{_entry_head(spelling)}{value}}}" for spelling, value in top])
         return f'{_entry_head(token.spelling)}{logprob},"top_logprobs":[{others}]}}'
 
@@ -71,14 +74,14 @@ class CompletionLogprobs(Logprobs):
         self._uncut_text = Assembler(_NO_STOPS, strip_space=strip_space)
         self._offset = 0
 
-    def _entry(self, token: Token, logprob: float, top: list[_Scored]) -> tuple[str, ...]:
-        best: dict[bytes, float] = {}
+    def _entry(self, token: Token, logprob: str, top: Iterable[_Scored]) -> tuple[str, ...]:
+        best: dict[bytes, str] = {}
         for spelling, value in (*top, (token.spelling, logprob)):
             best.setdefault(spelling, value)  # two ids can spell the same bytes
         others = ",".join([f"{_legacy_name(spelling)}:{value}" for spelling, value in best.items()])
         offset = self._offset
         self._offset += len(self._uncut_text.feed([token]))
-        return _legacy_name(token.spelling), str(logprob), f"{{{others}}}", str(offset)
+        return _legacy_name(token.spelling), logprob, f"{{{others}}}", str(offset)
 
     def _join(self, entries: list[tuple[str, ...]]) -> str:
         columns = (
