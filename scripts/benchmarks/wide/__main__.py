@@ -11,11 +11,12 @@ import uvloop
 from scripts.benchmarks.wide.clock import time_command
 from scripts.benchmarks.wide.files import time_audits, time_reports
 from scripts.benchmarks.wide.operator import time_operator
-from scripts.benchmarks.wide.requests import time_requests
+from scripts.benchmarks.wide.requests import time_requests, time_streams
 
 
 class Part(StrEnum):
     REQUESTS = "requests"
+    STREAMS = "streams"
     HELP = "help"
     OPERATOR = "operator"
     REPORTS = "reports"
@@ -31,6 +32,8 @@ def main(parts: Annotated[list[Part] | None, typer.Argument(help="Default: all."
             match part:
                 case Part.REQUESTS:
                     uvloop.run(time_requests(folder / "validator"))
+                case Part.STREAMS:
+                    uvloop.run(time_streams(folder / "validator"))
                 case Part.HELP:
                     for program in ("validator", "miner", "soak"):
                         time_command(f"spellproof-{program} --help", program, "--help")

@@ -1,7 +1,9 @@
 """Which grammars a request gets, what they allow, and what a caller hears if one is not kept."""
 
+import itertools
 import json
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,7 +12,9 @@ from spellproof.protocol.grammar import barred
 from spellproof.validator import agents
 from spellproof.validator.api import limits
 from spellproof.validator.api.plan import plan_chat
+from spellproof.validator.api.pool import Pool
 from spellproof.validator.probes import ProbeMaker
+from spellproof.validator.service import Delivery
 from tests.validator.api.dialects import tool
 from tests.validator.api.fake import CHAT, COMPLETIONS, HELLO, events, running, say, token
 
@@ -142,6 +146,21 @@ async def test_constrained_reply_is_the_same_streamed_and_plain(api, model, path
     api.service.script = say(*tokens_of(model, model.prompter.text('{"a": "清"}')))
     [heard] = await api.hear(path, **ANY_OBJECT)
     assert (heard.text, heard.finish) == ('{"a": "清"}', "stop")
+
+
+@pytest.mark.parametrize(("seconds_a_step", "shared_steps"), [(0.0001, 9), (0.008, 2)])
+async def test_a_costly_grammar_stops_sharing_a_thread(
+    api, model, monkeypatch, seconds_a_step, shared_steps
+):
+    clock = SimpleNamespace(thread_time=itertools.count(step=seconds_a_step).__next__)
+    monkeypatch.setattr("spellproof.validator.api.warden.time", clock)
+    shared, together = [], Pool.together
+    monkeypatch.setattr(Pool, "together", lambda *call: shared.append(call) or together(*call))
+    ids = model.prompter.text('{"a": "' + " word" * 20)[:10]
+    deliveries = [Delivery(0, [each], None) for each in tokens_of(model, ids)]
+    api.service.script = [*deliveries[:-1], deliveries[-1]._replace(finish="length")]
+    assert (await api.post(**ANY_OBJECT)).status == 200
+    assert len(shared) == shared_steps
 
 
 async def test_token_that_the_grammar_bars_reaches_no_caller(api, model):

@@ -1,8 +1,6 @@
 """The routes."""
 
-import asyncio
 from collections.abc import AsyncIterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,6 +13,7 @@ from spellproof.validator.api.errors import answer_errors
 from spellproof.validator.api.limits import MAX_BODY_BYTES
 from spellproof.validator.api.model import Catalogue, ServedModel
 from spellproof.validator.api.plan import Plan
+from spellproof.validator.api.pool import Pool
 from spellproof.validator.api.reply import CHAT, COMPLETIONS, Endpoint, ReplyWriter
 from spellproof.validator.api.turn_reply import writer_for
 from spellproof.validator.api.warden import Warden
@@ -49,7 +48,7 @@ class _Api:
         self._service = service
         self._catalogue = catalogue
         self._patience = patience
-        self._planners = ThreadPoolExecutor(_PLANNING_THREADS, "planner")
+        self._planners = Pool(_PLANNING_THREADS, "planner")
         self._warden = Warden()
         self._burst = Burst()
 
@@ -105,7 +104,7 @@ class _Api:
         return web.json_response(body, status=200 if ready else 503)
 
     async def close(self, _: web.Application) -> None:
-        self._planners.shutdown(wait=False, cancel_futures=True)
+        self._planners.close()
         self._warden.close()
 
     async def _authenticate(self, request: web.Request) -> int:
@@ -122,8 +121,7 @@ class _Api:
         choose = self._catalogue.chooser(self._service.room)
         if len(body) <= _INLINE_BODY_BYTES:
             return endpoint.plan(body, choose)
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._planners, endpoint.plan, body, choose)
+        return await self._planners.alone(partial(endpoint.plan, body, choose))
 
 
 @dataclass(slots=True)

@@ -5,31 +5,34 @@ import contextlib
 import hashlib
 import re
 import sys
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from functools import partial
 from weakref import WeakValueDictionary
 
 from spellproof.protocol.faults import CallerError, ValidatorFault
 from spellproof.protocol.grammar import Cursor, Grammars
 from spellproof.validator.api import trial
 from spellproof.validator.api.constraint import Constraint, unsupported_schema
+from spellproof.validator.api.pool import Pool
 from spellproof.validator.service import Delivery, Reply
 
 # Trials, and as many threads for masks, so that a few hard grammars hold up no others.
 _AT_ONCE = 4
+# A reply's masks share a thread with others' until they have taken more CPU seconds than this: so
+# many at the start, when the lexer is built, and so many for each token.
+_START_SECONDS, _TOKEN_SECONDS = 0.02, 0.0002
+_LIGHT_TOKENS = 8  # more at once are worth a thread of their own
 _TRIALS_REMEMBERED = 4096
 _TOO_COMPLEX = "it is too complex"
 # llguidance names a place in our grammar, and then quotes it, which would not help a caller.
 _CAUSE = re.compile(r"(?:at \d+\(\d+\): )?(?:failed to compile JSON schema: )?(.{0,300})")
 
-_T = TypeVar("_T")
-
 
 class Warden:
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "warden")
+        self._threads = Pool(_AT_ONCE, "warden")
         self._trials = asyncio.Semaphore(_AT_ONCE)
         # One trial at a time for each API key, so that no caller can keep the others' waiting.
         self._turns: WeakValueDictionary[int, asyncio.Lock] = WeakValueDictionary()
@@ -58,14 +61,22 @@ class Warden:
         """The deliveries of `reply`, up to a token that the audit would flag or could not judge."""
         cursors: dict[int, Cursor] = {}
         counts: dict[int, int] = {}
+        credit = _START_SECONDS
 
         def advance(choice: int, token_ids: list[int]) -> int:
+            nonlocal credit
+            began = time.thread_time()
             if choice not in cursors:
                 cursors[choice] = grammars.cursor(constraint.grammar, strict=True)
-            return len(cursors[choice].follow(token_ids))
+            allowed = len(cursors[choice].follow(token_ids))
+            spent = time.thread_time() - began
+            credit = min(credit + allowed * _TOKEN_SECONDS - spent, _START_SECONDS)
+            return allowed
 
         async for choice, tokens, finish in reply:
-            allowed = await self._in_thread(advance, choice, [token.id for token in tokens])
+            is_light = credit > 0 and choice in cursors and len(tokens) <= _LIGHT_TOKENS
+            run = self._threads.together if is_light else self._threads.alone
+            allowed = await run(partial(advance, choice, [token.id for token in tokens]))
             counts[choice] = count = counts.get(choice, 0) + allowed
             yield Delivery(choice, tokens[:allowed], finish if allowed == len(tokens) else None)
             if allowed == len(tokens) or has_ended(choice):
@@ -81,16 +92,13 @@ class Warden:
             raise fault
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
     async def _object_to(self, grammar: str, grammars: Grammars) -> str:
         if objection := await _try_compiling(grammar):
             return objection
-        failure = await self._in_thread(lambda: grammars.cursor(grammar, strict=True).failure)
+        failure = await self._threads.alone(lambda: grammars.cursor(grammar, strict=True).failure)
         return failure and _TOO_COMPLEX
-
-    async def _in_thread(self, function: Callable[..., _T], *arguments: object) -> _T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *arguments)
 
 
 async def _try_compiling(grammar: str) -> str:
