@@ -25,6 +25,17 @@ async def test_an_error_or_a_cancel_touches_no_other_call(pool):
     assert (first, type(error), last) == (1, ZeroDivisionError, 4)
 
 
+async def test_a_panic_in_a_library_touches_no_other_call(pool):
+    class Panic(BaseException): ...
+
+    def panic():
+        raise Panic
+
+    failing, next_one = pool.together(panic), pool.together(lambda: 2)
+    assert await next_one == 2
+    assert isinstance(failing.exception(), Panic)
+
+
 async def test_a_slow_batch_holds_up_no_later_one(pool):
     release = threading.Event()
     slow = pool.together(release.wait)

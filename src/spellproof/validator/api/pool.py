@@ -32,13 +32,13 @@ class Pool:
 
     def _start(self) -> None:
         batch, self._batch = self._batch, []
-        outcomes: list[tuple[Any, Exception | None]] = []
+        outcomes: list[tuple[Any, BaseException | None]] = []
 
         def run() -> None:
             for function, _ in batch:
                 try:
                     outcomes.append((function(), None))
-                except Exception as error:  # noqa: BLE001 (its own caller gets it)
+                except BaseException as error:  # noqa: BLE001 (a Rust panic is no `Exception`)
                     outcomes.append((None, error))
 
         def report(_: object) -> None:
