@@ -8,6 +8,7 @@ from sqlalchemy import insert, update
 from spellproof.chain.metagraph import ChainError, OutcomeUnknown
 from spellproof.chain.registry import SubnetRegistry
 from spellproof.chain.subnet import FRESH_BLOCKS, LAPSE_BLOCKS, MORTAL_BLOCKS
+from spellproof.validator.gateway.recorder import Recorder
 from spellproof.validator.policy.pay import Tally
 from spellproof.validator.store import epochs, postings, schema
 from spellproof.validator.store.database import Database
@@ -41,7 +42,8 @@ class Bench:
 
     def gateway(self) -> WeightSetter:
         registry = SubnetRegistry(self.chain.subnet("us"), self.state)
-        return WeightSetter(registry, self.database, 3, CollectorRegistry())
+        recorder = Recorder(self.database, retention_seconds=0, on_commit=len)
+        return WeightSetter(registry, recorder, 3, CollectorRegistry())
 
     async def round(self) -> None:
         """Each is a new gateway's first, so nothing can rest on memory."""

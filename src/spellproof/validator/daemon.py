@@ -96,7 +96,7 @@ class Validator:
                 await exits.enter_async_context(duties)
                 if isinstance(self.registry, SubnetRegistry):
                     version, metrics = settings.weights_version, network.metrics.registry
-                    setter = WeightSetter(self.registry, database, version, metrics)
+                    setter = WeightSetter(self.registry, network.recorder, version, metrics)
                     await exits.enter_async_context(in_background(setter.run()))
                 if self.operator_listener:
                     page = self._operator_app(network)

@@ -10,8 +10,9 @@ from sqlalchemy import Connection
 from spellproof.chain.metagraph import ChainError, Metagraph, OutcomeUnknown
 from spellproof.chain.registry import SubnetRegistry
 from spellproof.host.complaint import Complaint
+from spellproof.validator.gateway.recorder import Recorder
 from spellproof.validator.store import postings
-from spellproof.validator.store.database import Database, StoreError
+from spellproof.validator.store.database import StoreError
 from spellproof.validator.store.epochs import open_epoch
 from spellproof.validator.store.postings import Outbox, Posting
 
@@ -23,10 +24,10 @@ ROUND_SECONDS = 60.0
 
 class WeightSetter:
     def __init__(
-        self, registry: SubnetRegistry, database: Database, version: int, metrics: CollectorRegistry
+        self, registry: SubnetRegistry, recorder: Recorder, version: int, metrics: CollectorRegistry
     ) -> None:
         self._subnet = registry.subnet
-        self._database = database
+        self._recorder = recorder
         self._version = version
         self._waiting = Gauge(
             "spellproof_epochs_waiting", "Settled epochs not yet set as weights", registry=metrics
@@ -48,7 +49,7 @@ class WeightSetter:
             await asyncio.sleep(ROUND_SECONDS)
 
     async def round(self) -> None:
-        outbox = await asyncio.to_thread(self._database.write, _look)
+        outbox = await self._recorder.write(_look)
         self._waiting.set(len(outbox.waiting))
         if not outbox.waiting:
             return
@@ -62,16 +63,16 @@ class WeightSetter:
             await self._post(outbox, metagraph.block)
 
     async def _post(self, outbox: Outbox, block: int) -> None:
-        posting = await asyncio.to_thread(self._database.write, postings.begin, outbox, block)
+        posting = await self._recorder.write(postings.begin, outbox, block)
         if posting is None:
             return
-        paid = await asyncio.to_thread(self._database.read, postings.pay_in, posting)
+        paid = await self._recorder.in_turn(lambda store: store.read(postings.pay_in, posting))
         try:
             await asyncio.wrap_future(self._subnet.set_weights(paid, self._version, block))
         except OutcomeUnknown:
             raise
         except ChainError:
-            await asyncio.to_thread(self._database.write, postings.abandon, posting)
+            await self._recorder.write(postings.abandon, posting)
             raise
         await self._finish(posting)
 
@@ -80,11 +81,11 @@ class WeightSetter:
         if self._subnet.us(metagraph).weights_set_at > posting.block:
             await self._finish(posting)
         elif self._subnet.has_lapsed(posting.block, metagraph):
-            await asyncio.to_thread(self._database.write, postings.abandon, posting)
+            await self._recorder.write(postings.abandon, posting)
             log.warning("the weights of %s never reached the chain; trying again", _name(posting))
 
     async def _finish(self, posting: Posting) -> None:
-        await asyncio.to_thread(self._database.write, postings.finish, posting, time.time())
+        await self._recorder.write(postings.finish, posting, time.time())
         log.info("the weights of %s are set", _name(posting))
 
 

@@ -48,9 +48,7 @@ class Accounts:
             self._held.add(reply)
             hold = Hold(reply, key, most, self._gateway)
             try:
-                await self._recorder.in_turn(
-                    lambda store: store.write(take_hold, hold, time.time())
-                )
+                await self._recorder.write(lambda db: take_hold(db, hold, time.time()))
             except CallerError:
                 self._held.remove(reply)
                 raise

@@ -51,11 +51,10 @@ class Chores:
             await asyncio.sleep(min(ROUND_SECONDS, self._settings.epoch_seconds))
 
     async def _round(self) -> None:
-        now, in_turn = time.time(), self._network.recorder.in_turn
-        sightings = self._network.fleet.sightings(now)
-        await in_turn(lambda database: database.write(note_sightings, sightings))
-        await asyncio.to_thread(self._settle, now)
-        while await in_turn(lambda database: database.write(purge, now)):
+        now, write = time.time(), self._network.recorder.write
+        await write(note_sightings, self._network.fleet.sightings(now))
+        await self._settle(now)
+        while await write(purge, now):
             pass
         if time.monotonic() >= self._pay_due:
             self._pay = await asyncio.to_thread(self._database.read, self._read_pay)
@@ -63,13 +62,14 @@ class Chores:
             await asyncio.to_thread(return_free_memory)
         await self._tell_miners(now)
 
-    def _settle(self, now: float) -> None:
-        read, write = self._database.read, self._database.write
-        if census := read(settlement.take_census, now, older_than=self._settings.epoch_seconds):
-            write(settlement.close_epoch, census, time.time(), random.SystemRandom())
-        while (draft := read(settlement.draft_ledger)) and write(
-            settlement.settle_epoch, draft, time.time()
-        ):
+    async def _settle(self, now: float) -> None:
+        read, write = self._database.read, self._network.recorder.write
+        age = self._settings.epoch_seconds
+        if census := await asyncio.to_thread(read, settlement.take_census, now, older_than=age):
+            await write(settlement.close_epoch, census, time.time(), random.SystemRandom())
+        while draft := await asyncio.to_thread(read, settlement.draft_ledger):
+            if not await write(settlement.settle_epoch, draft, time.time()):
+                return
             log.info("epoch %d is settled", draft.epoch)
             self._pay_due = 0.0
 

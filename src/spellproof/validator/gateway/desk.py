@@ -152,7 +152,7 @@ class Desk:
                 fault = ValidatorFault("the reply did not pass its audit", code="audit_failed")
                 break
             await asyncio.sleep(POLL_SECONDS)
-        await self._network.recorder.in_turn(lambda database: database.write(refund, order.id))
+        await self._network.recorder.write(refund, order.id)
         raise fault
 
 

@@ -5,9 +5,10 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
 from msgspec.structs import replace
+from sqlalchemy import Connection
 
 from spellproof.validator.store.database import Database, StoreError
 from spellproof.validator.store.records import Ending, Record, Usage
@@ -19,6 +20,7 @@ RETRY_SECONDS = 0.25
 # How long the end of a reply waits for a store that is down. A database restarts in less.
 PATIENCE_SECONDS = 15.0
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
@@ -56,6 +58,13 @@ class Recorder:
         """Use the store between commits. A read sees every commit that has been reported."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, use, self._database)
 
+    async def write(
+        self, change: Callable[Concatenate[Connection, _P], _T], *args: _P.args, **kwargs: _P.kwargs
+    ) -> _T:
+        """A gateway writes only from this thread. Any other would have to race the commits for
+        SQLite's lock, and could lose every time."""
+        return await self.in_turn(lambda database: database.write(change, *args, **kwargs))
+
     async def run(self) -> None:
         try:
             while await self._wanted.wait():
@@ -73,7 +82,7 @@ class Recorder:
         records = [each for entry in self._entries[:count] for each in entry.records]
         write, now = record_again if self.failure else record, time.time()
         keep_until = now + self._retention_seconds
-        await self.in_turn(lambda database: database.write(write, records, now, keep_until))
+        await self.write(write, records, now, keep_until)
         if self.failure:
             log.warning("the store can be written again")
             self.failure = None
