@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -45,6 +46,7 @@ def saved(shape: Shape, folder: Path) -> Path:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     spread = config.initializer_range * shape.hidden_size**0.5
     model.model.norm.weight.data.fill_(_LOGIT_SPREAD / spread)
+    transformers.logging.disable_progress_bar()
     model.save_pretrained(folder)
     _tokenizer(shape.vocab_size).save(str(tokenizer_file))
     return folder

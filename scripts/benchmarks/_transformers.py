@@ -1,5 +1,6 @@
-"""transformers' own continuous batching as a peer. It has no logprobs, seeds or streaming."""
+"""transformers' own continuous batching as a peer. It is asked for no logprobs or streaming."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -22,6 +23,14 @@ def batching(model: PreTrainedModel, slots: int) -> Iterator[Batcher]:
 
         def run(prompts: list[list[int]], new_tokens: int) -> int:
             peer.add_requests(prompts, max_new_tokens=new_tokens)
-            return sum(len(peer.get_result(timeout=600).generated_tokens) for _ in prompts)
+            tokens = 0
+            for _ in prompts:
+                result = peer.get_result(timeout=600)
+                if result is None or result.error:
+                    raise RuntimeError(f"continuous batching failed: {result and result.error}")
+                tokens += len(result.generated_tokens)
+            return tokens
 
+        # Without flash attention it uses no CUDA graphs.
+        print(f"Continuous batching with {model.config._attn_implementation}", file=sys.stderr)
         yield run

@@ -1,6 +1,7 @@
 """The work that the engine and the audit are timed on."""
 
 import asyncio
+import gc
 import random
 import time
 from functools import cached_property
@@ -41,6 +42,12 @@ ModelOption = Annotated[
 ]
 
 
+def free_memory() -> None:
+    """A closed engine lies in a cycle, and torch keeps what a GPU frees from other processes."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 class Workload:
     def __init__(self, model: str) -> None:
         self._name = model
@@ -67,6 +74,7 @@ class Workload:
             return shipped
         if not (path := private_folder(CACHE / "calibrations") / self.release.id).exists():
             write_calibration(path, make_calibration(self.checkpoint, self.release, RESPONSES))
+            free_memory()
         return read_calibration(path)
 
     def engine(self, slots: int) -> TorchEngine:

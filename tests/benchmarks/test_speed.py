@@ -1,15 +1,19 @@
 """The engine's and the audit's benchmarks do the work that they name. Nothing is timed."""
 
+from unittest.mock import Mock
+
 import pytest
 import typer
 from msgspec.structs import replace
 
 from scripts.benchmarks import _vllm, _workload
+from scripts.benchmarks._transformers import batching
 from scripts.benchmarks._workload import PROMPT_TOKENS, Workload
 from scripts.benchmarks.audit import scorers
 from scripts.benchmarks.audit.__main__ import serve
 from scripts.benchmarks.engine import __main__ as engine
 from spellproof.host.settings import DEFAULT_MODEL
+from spellproof.miner.torch_engine import load_for_serving
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +50,16 @@ def test_the_engine_benchmark_prints_a_row_for_each_engine(workload, short_repli
     _, ours, stock, continuous = (line.split() for line in capsys.readouterr().out.splitlines())
     assert (ours[:2], ours[-1], stock[:2]) == (["spellproof", "2"], "1.00", ["generate", "2"])
     assert continuous[:2] == ["continuous", "2"]
+
+
+@pytest.mark.model
+def test_a_peer_that_fails_is_not_timed(workload):
+    model = load_for_serving(workload.checkpoint, workload.release)
+    with batching(model, slots=2) as run:
+        assert run([[1, 2, 3], [4, 5]], 1) == 2
+        model.forward = Mock(side_effect=RuntimeError("out of memory"))
+        with pytest.raises(RuntimeError, match="continuous batching failed"):
+            run([[6, 7]], 1)
 
 
 @pytest.mark.model

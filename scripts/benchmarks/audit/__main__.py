@@ -11,7 +11,7 @@ import typer
 import uvloop
 
 from scripts.benchmarks import _vllm
-from scripts.benchmarks._workload import NEW_TOKENS, STREAMS, ModelOption, Workload
+from scripts.benchmarks._workload import NEW_TOKENS, STREAMS, ModelOption, Workload, free_memory
 from scripts.benchmarks.audit.scorers import Scorer, auditing, prefilling, score_with_vllm
 from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.miner.torch_engine import TorchEngine
@@ -75,6 +75,7 @@ def main(
         url = stack.enter_context(_vllm.serving(vllm, workload))
         wanted = streams * (rounds + 1)
         transcripts, served = uvloop.run(serve(workload, workload.engine(streams), streams, wanted))
+        free_memory()
         engines, scorers = {"built-in": served}, {}
         for workers in (1, 2) if cores > 1 and not torch.cuda.is_available() else (1,):
             name = f"audit, {workers} worker{'s' * (workers > 1)}"

@@ -73,6 +73,8 @@ def _start_worker(threads: int, folder: Path, release: Release, calibration: Cal
     global _auditor
     torch.set_num_threads(threads)
     _auditor = Auditor.load(folder, release, calibration)
+    if hasattr(_auditor.reference.model, "hf_device_map"):
+        raise RuntimeError("a worker's model does not fit on one device; choose a smaller one")
 
 
 def _audit(screening: bool, transcripts: list[Transcript]) -> int:

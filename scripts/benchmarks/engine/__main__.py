@@ -14,7 +14,14 @@ from transformers import PreTrainedModel
 
 from scripts.benchmarks import _vllm
 from scripts.benchmarks._transformers import batching
-from scripts.benchmarks._workload import NEW_TOKENS, STREAMS, TEMPERATURE, ModelOption, Workload
+from scripts.benchmarks._workload import (
+    NEW_TOKENS,
+    STREAMS,
+    TEMPERATURE,
+    ModelOption,
+    Workload,
+    free_memory,
+)
 from spellproof.host.settings import DEFAULT_MODEL
 from spellproof.miner.torch_engine import load_for_serving
 from spellproof.protocol.evidence import TOP
@@ -73,6 +80,7 @@ def compare(
     work = [workload.jobs(count) for count in streams for _ in range(1 + rounds)]
     rates = uvloop.run(_stream(workload, url, work))
     if generate:  # last, since two users of torch in one process slow each other down
+        free_memory()
         stock = load_for_serving(workload.checkpoint, workload.release)
         for jobs in work:
             rates["generate", len(jobs)].append(_generate(stock, jobs))

@@ -1,6 +1,7 @@
 """Miners that write transcripts for a list of jobs, and what an auditor makes of them."""
 
 import asyncio
+import math
 import random
 import statistics
 from collections.abc import Sequence
@@ -80,7 +81,7 @@ class Record:
         return sum(verdict.outcome is Outcome.PASS for verdict in self.verdicts)
 
     def __str__(self) -> str:
-        ratios = [verdict.ratio for verdict in self.verdicts if verdict.ratio]
+        ratios = [verdict.ratio for verdict in self.verdicts if verdict.ratio] or [math.nan]
         strike = self.tokens_to_convict
         return (
             f"{self.passed} of {len(self.verdicts)} pass, "
