@@ -1,7 +1,5 @@
 import hashlib
 
-import pytest
-
 from spellproof.protocol.identity import Identity, statement, statement_hash, verify
 
 SIGNER = Identity.generate()
@@ -14,14 +12,14 @@ def test_signature_holds_only_for_its_signer_and_statement():
     assert not verify(Identity.generate().address, b"work", SIGNATURE)
 
 
-@pytest.mark.parametrize("signature", [b"", SIGNATURE[:63], SIGNATURE + b"\0", bytes(64)])
-def test_malformed_signature_is_refused(signature):
-    assert not verify(SIGNER.address, b"work", signature)
+def test_malformed_signature_is_refused():
+    for signature in (b"", SIGNATURE[:63], SIGNATURE + b"\0", bytes(64)):
+        assert not verify(SIGNER.address, b"work", signature)
 
 
-@pytest.mark.parametrize("address", ["", "no hex", SIGNER.address[:62], "ff" * 32])
-def test_malformed_address_is_refused(address):
-    assert not verify(address, b"work", SIGNATURE)
+def test_malformed_address_is_refused():
+    for address in ("", "no hex", SIGNER.address[:62], "ff" * 32):
+        assert not verify(address, b"work", SIGNATURE)
 
 
 def test_key_that_anyone_can_sign_for_is_refused():
