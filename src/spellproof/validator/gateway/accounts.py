@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import time
 
+from sqlalchemy import Connection
+
 from spellproof.protocol.faults import CallerError
 from spellproof.validator.gateway.recorder import Recorder
 from spellproof.validator.store.database import Database, StoreError
@@ -71,14 +73,14 @@ class Accounts:
                     self._keys |= {key.id: key for key in fresh}
 
     async def renew_holds(self) -> None:
-        def renew(database: Database) -> None:
-            database.write(renew_holds, self._gateway, tuple(self._held), time.time())
+        def renew(db: Connection) -> None:
+            renew_holds(db, self._gateway, tuple(self._held), time.time())
 
         while True:
             await asyncio.sleep(HOLD_SECONDS / 3)
             if self._held:
                 with contextlib.suppress(StoreError):
-                    await self._recorder.in_turn(renew)
+                    await self._recorder.write(renew)
 
 
 def _unauthorised(message: str) -> CallerError:
